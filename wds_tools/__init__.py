@@ -1,0 +1,39 @@
+"""Bytes at rest: write, check and open WebDataset shards of latents. Never imports torch on its own."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from wds_tools.errors import DataError
+
+if TYPE_CHECKING:
+    from wds_tools.converting.run import convert
+    from wds_tools.converting.writer import DatasetWriter
+    from wds_tools.dataset import open_dataset
+    from wds_tools.format.clips import Clip
+    from wds_tools.format.timing import TimeAxis
+    from wds_tools.sources.base import Entry, Source
+    from wds_tools.validating.run import validate
+
+__all__ = ["Clip", "DataError", "DatasetWriter", "Entry", "Source", "TimeAxis", "convert", "open_dataset", "validate"]
+
+# Imported on first use, so that `shardify --help` does not wait for NumPy and Arrow.
+_HOMES = {
+    "Clip": "format.clips",
+    "DatasetWriter": "converting.writer",
+    "Entry": "sources.base",
+    "Source": "sources.base",
+    "TimeAxis": "format.timing",
+    "convert": "converting.run",
+    "open_dataset": "dataset",
+    "validate": "validating.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wds_tools' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"wds_tools.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

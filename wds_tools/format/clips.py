@@ -1,0 +1,71 @@
+"""A clip's content, and how it is cut into samples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from wds_tools.errors import DataError
+from wds_tools.format.index import AUDIO
+from wds_tools.format.tensors import MAX_AXES, RawTensor
+from wds_tools.format.timing import TimeAxis
+
+AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "opus", "aiff", "au", "caf", "w64", "nist")
+# Smaller spans waste less of each read; larger ones waste less on tar headers and requests.
+_SPAN_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clip:
+    """What a source reads for one entry.
+
+    `tensors` are torch tensors or NumPy arrays; None marks one that the layout declares but this clip lacks.
+    `time` begins with the main tensor. `span` is the steps to a sample; by default about 1 MiB of them.
+    `audio` is an extension and encoded bytes, stored in place of tensors.
+    """
+
+    tensors: Mapping[str, Any] = field(default_factory=dict)
+    time: Sequence[TimeAxis] = ()
+    span: int | None = None
+    audio: tuple[str, bytes] | None = None
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    tensors: dict[str, RawTensor]
+
+
+class CheckedClip:
+    """A clip that is known to fit the format."""
+
+    def __init__(self, clip: Clip) -> None:
+        self.time, self.audio, self._span = tuple(clip.time), clip.audio, clip.span
+        self.absent = sorted(name for name, value in clip.tensors.items() if value is None)
+        self.tensors = {name: RawTensor.of(value) for name, value in clip.tensors.items() if value is not None}
+        for name in clip.tensors:
+            if not isinstance(name, str) or not name.isprintable() or name in ("", "__metadata__"):
+                raise DataError(f"{name!r} cannot name a tensor")
+        if any(tensor.bits.ndim > MAX_AXES for tensor in self.tensors.values()):
+            raise DataError(f"a tensor can have {MAX_AXES} axes at most")
+        if self.audio and (clip.tensors or self.audio[0] not in AUDIO_EXTENSIONS):
+            raise DataError(f"{AUDIO} stands in place of tensors, and is one of {', '.join(AUDIO_EXTENSIONS)}")
+        self.steps = self._length(self.time[0]) if self.time else 1
+        for each in self.time:
+            if not self.steps or (each.at(0), each.at(self.steps)) != (0, self._length(each)):
+                raise DataError(f"{each.name} has {self._length(each)} items, which do not fit {self.steps} steps")
+
+    def _length(self, time: TimeAxis) -> int:
+        if time.name not in self.tensors or not 0 <= time.axis < self.tensors[time.name].bits.ndim:
+            raise DataError(f"there is no tensor {time.name} with an axis {time.axis} to be a time axis")
+        return int(self.tensors[time.name].bits.shape[time.axis])
+
+    def spans(self, length: int | None) -> Iterator[Span]:
+        timed = {each.name: each for each in self.time}
+        timed_bytes = sum(self.tensors[name].bits.nbytes for name in timed)
+        length = length or self._span or max(1, _SPAN_BYTES * self.steps // max(timed_bytes, 1))
+        for start in range(0, self.steps, length):
+            stop = min(start + length, self.steps)
+            tensors = {name: tensor for name, tensor in self.tensors.items() if not start and name not in timed}
+            for name, each in timed.items():
+                tensors[name] = self.tensors[name].cut(each.axis, each.at(start), each.at(stop))
+            yield Span(start, stop, tensors)

@@ -1,0 +1,121 @@
+"""The index's rows and columns: one row a sample, four columns a tensor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from wds_tools.errors import DataError
+from wds_tools.format.metadata import Columns, arrow_type
+
+MAX_TENSOR_NAMES = 4096
+ABSENT = "absent"  # the type of a tensor that the source declares but this clip lacks
+AUDIO = "audio"  # the index's name for encoded audio, whose type is its extension
+SAMPLE_COLUMNS = {
+    "key": pa.large_string(),
+    "clip": pa.large_string(),
+    "start": pa.int64(),
+    "stop": pa.int64(),
+    "shard": pa.int32(),
+    "offset": pa.int64(),
+    "time": pa.string(),
+}
+TENSOR_COLUMNS = {"type": pa.string(), "offset": pa.int64(), "size": pa.int64(), "checksum": pa.uint64()}
+
+
+class Stored(NamedTuple):
+    """Where one tensor, or one encoded member, lies in its shard."""
+
+    type: str = ""
+    offset: int = 0
+    size: int = 0
+    checksum: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class Sample:
+    key: str
+    clip: str
+    start: int
+    stop: int
+    shard: int = 0
+    offset: int
+    time: str
+    tensors: dict[str, Stored]
+    meta: dict[str, Any]
+
+
+def tensor_names(schema: Any) -> list[str]:
+    return [name.removeprefix("type:") for name in schema.names if name.startswith("type:")]
+
+
+def index_schema(names: Sequence[str], columns: Columns) -> Any:
+    if len(names) > MAX_TENSOR_NAMES:
+        raise DataError(
+            f"A table can have {MAX_TENSOR_NAMES:,} tensor or member names, but this one has {len(names):,}, such as "
+            f"{names[-1]}. Give each kind of tensor the same name in every clip."
+        )
+    tensors = [(f"{part}:{name}", kind) for name in names for part, kind in TENSOR_COLUMNS.items()]
+    meta = [(f"meta:{name}", arrow_type(kind)) for name, kind in columns.items()]
+    return pa.schema([*SAMPLE_COLUMNS.items(), *tensors, *meta])
+
+
+def samples_to_arrow(samples: Sequence[Sample], columns: Columns) -> Any:
+    names = list(dict.fromkeys(name for sample in samples for name in sample.tensors))
+    schema, nothing = index_schema(names, columns), Stored()
+    values: list[Sequence[Any]] = [[getattr(sample, name) for sample in samples] for name in SAMPLE_COLUMNS]
+    for name in names:
+        values += zip(*(sample.tensors.get(name, nothing) for sample in samples), strict=True)
+    values += [[None if sample.start else sample.meta[name] for sample in samples] for name in columns]
+    return pa.table([pa.array(each, kind) for each, kind in zip(values, schema.types, strict=True)], schema=schema)
+
+
+def samples_from_arrow(rows: Any) -> Iterator[Sample]:
+    """The inverse of `samples_to_arrow`. Only a clip's first sample has metadata."""
+    names = tensor_names(rows.schema)
+    columns = [name for name in rows.schema.names if name.startswith("meta:")]
+    for batch in rows.to_batches(4096):
+        for row in batch.to_pylist():
+            tensors = {name: Stored(*(row[f"{part}:{name}"] for part in TENSOR_COLUMNS)) for name in names}
+            yield Sample(
+                **{name: row[name] for name in SAMPLE_COLUMNS},
+                tensors={name: stored for name, stored in tensors.items() if stored.type},
+                meta={} if row["start"] else {name.removeprefix("meta:"): row[name] for name in columns},
+            )
+
+
+def is_repetitive(column: str) -> bool:
+    return column == "time" or column.startswith("type:")
+
+
+def join_rows(parts: Sequence[Any], columns: Columns, *, dictionaries: bool = False) -> Any:
+    """Pieces of one table's index as one, though each may know other tensors."""
+    schema = index_schema(list(dict.fromkeys(name for part in parts for name in tensor_names(part.schema))), columns)
+    if dictionaries:
+        coded = pa.dictionary(pa.int32(), pa.string())
+        schema = pa.schema([each.with_type(coded) if is_repetitive(each.name) else each for each in schema])
+
+    def column(part: Any, field: Any) -> Any:
+        if part.schema.get_field_index(field.name) >= 0:
+            return part[field.name].cast(field.type)
+        if is_repetitive(field.name):
+            return pa.repeat("", len(part)).cast(field.type)
+        return pa.repeat(pa.scalar(0, field.type), len(part))
+
+    return pa.concat_tables([pa.table([column(part, each) for each in schema], schema=schema) for part in parts])
+
+
+def encode_index(rows: Any) -> Any:
+    sink = pa.BufferOutputStream()
+    coded = [name for name in rows.schema.names if is_repetitive(name)]
+    # Offsets and counts barely change from row to row, so as differences they take almost no room.
+    rising = [
+        name for name in rows.schema.names if name.partition(":")[0] in ("start", "stop", "shard", "offset", "size")
+    ]
+    encodings = dict.fromkeys(rising, "DELTA_BINARY_PACKED")
+    pq.write_table(
+        rows, sink, compression="zstd", use_dictionary=coded, column_encoding=encodings, write_statistics=False
+    )
+    return sink.getvalue()

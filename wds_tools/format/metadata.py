@@ -1,0 +1,251 @@
+"""One type for each metadata column of a table, and how values are spelled in JSON and in the index.
+
+A type is a scalar's name, `[item type]`, `{field: type}`, or "json" for values that share no type.
+"""
+
+import base64
+import datetime as dt
+import json
+import math
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+
+from wds_tools.errors import DataError
+
+MAX_DEPTH = 32
+MAX_COLUMNS = 1024
+_MAX_FIELDS = 256  # an object with more is a lookup table, not a record
+
+Type = Any
+Columns = dict[str, Type]
+
+
+class _Scalar(NamedTuple):
+    arrow: Any
+    spell: Callable[[Any], Any]
+    parse: Callable[[Any], Any]
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_MICROSECOND = dt.timedelta(microseconds=1)
+_SCALARS = {
+    "null": _Scalar(pa.null(), _same, _same),
+    "bool": _Scalar(pa.bool_(), _same, _same),
+    "int": _Scalar(pa.int64(), _same, _same),
+    "uint": _Scalar(pa.uint64(), _same, _same),
+    "float": _Scalar(pa.float64(), _same, float),
+    "text": _Scalar(pa.large_string(), _same, _same),
+    "json": _Scalar(pa.large_string(), _same, _same),
+    "bytes": _Scalar(pa.large_binary(), _base64, base64.b64decode),
+    "date": _Scalar(pa.date32(), dt.date.isoformat, dt.date.fromisoformat),
+    "time": _Scalar(pa.time64("us"), dt.time.isoformat, dt.time.fromisoformat),
+    "datetime": _Scalar(pa.timestamp("us"), dt.datetime.isoformat, dt.datetime.fromisoformat),
+    "utc": _Scalar(pa.timestamp("us", "UTC"), dt.datetime.isoformat, dt.datetime.fromisoformat),
+    "duration": _Scalar(pa.duration("us"), lambda value: value // _MICROSECOND, lambda count: count * _MICROSECOND),
+}
+_NAMES = {type(None): "null", bool: "bool", float: "float", str: "text", bytes: "bytes"}
+_NAMES |= {dt.date: "date", dt.time: "time", dt.timedelta: "duration"}
+# While types are gathered, integers are told apart by what they can be widened to without loss.
+_NUMBERS = {
+    "small": {"int", "uint", "float"},
+    "small negative": {"int", "float"},
+    "large": {"int", "uint"},
+    **{name: {name} for name in ("int", "uint", "float")},
+}
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """`value` in Python's own types. Refuses what cannot be metadata."""
+    kind = type(value)
+    if kind is str:
+        if not value.isascii() and value.encode(errors="replace").decode() != value:
+            raise DataError(f"the text {value[:60]!a} is not valid Unicode")
+        return value
+    if kind is int or kind in _NAMES:
+        return value
+    if depth >= MAX_DEPTH:
+        raise DataError(f"metadata is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        return {plain(str(name)): plain(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, dt.datetime):
+        exact = dt.datetime.combine(value.date(), value.timetz())
+        return exact.astimezone(dt.timezone.utc) if exact.tzinfo else exact
+    if isinstance(value, dt.timedelta):
+        return dt.timedelta(value.days, value.seconds, value.microseconds)
+    if isinstance(value, np.generic | np.ndarray) or hasattr(value, "detach"):
+        return plain(value.tolist(), depth + 1)
+    if isinstance(value, Decimal | UUID | PurePath) or kind.__module__ == "torch":
+        return str(value)
+    for base in (str, int, float):
+        if isinstance(value, base):
+            return plain(base(getattr(value, "value", value)), depth + 1)
+    raise DataError(f"a {kind.__name__} cannot be metadata. Use numbers, text, bytes, dates, lists and dicts")
+
+
+def _type_of(value: Any) -> Type:
+    kind = type(value)
+    if kind is int:
+        if abs(value) <= 1 << 53:
+            return "small" if value >= 0 else "small negative"
+        if not -(1 << 63) <= value < 1 << 64:
+            return "json"
+        return "int" if value < 0 else "large" if value < 1 << 63 else "uint"
+    if kind is list:
+        item = "null"
+        for each in value:
+            item = _merge(item, _type_of(each))
+        return [item]
+    if kind is dict:
+        return {name: _type_of(item) for name, item in value.items()} if len(value) <= _MAX_FIELDS else "json"
+    if kind is dt.datetime:
+        return "utc" if value.tzinfo else "datetime"
+    return _NAMES[kind]
+
+
+def _merge(one: Type, other: Type) -> Type:
+    if one == other or other == "null":
+        return one
+    if one == "null":
+        return other
+    if isinstance(one, list) and isinstance(other, list):
+        return [_merge(one[0], other[0])]
+    if isinstance(one, dict) and isinstance(other, dict):
+        fields = {name: _merge(one.get(name, "null"), other.get(name, "null")) for name in one | other}
+        return fields if len(fields) <= _MAX_FIELDS else "json"
+    if isinstance(one, str) and isinstance(other, str) and one in _NUMBERS and other in _NUMBERS:
+        both = _NUMBERS[one] & _NUMBERS[other]
+        return next((name for name, targets in _NUMBERS.items() if targets == both), "json")
+    return "json"
+
+
+def _settle(kind: Type) -> Type:
+    if isinstance(kind, list):
+        item = _settle(kind[0])
+        return "json" if item == "json" else [item]
+    if isinstance(kind, dict):
+        fields = {name: _settle(each) for name, each in kind.items()}
+        return fields if fields and "json" not in fields.values() else "json"
+    return "int" if "int" in _NUMBERS.get(kind, ()) else kind
+
+
+class ColumnTypes:
+    """Finds the types that hold every value seen so far."""
+
+    def __init__(self, columns: Columns | None = None) -> None:
+        self._found = dict(columns or {})
+
+    def add(self, meta: Mapping[str, Any]) -> None:
+        if len(self._found.keys() | meta.keys()) > MAX_COLUMNS:
+            raise DataError(f"a table can have {MAX_COLUMNS:,} metadata columns. Put the rest inside one column")
+        for name, value in meta.items():
+            self._found[name] = _merge(self._found.get(name, "null"), _type_of(value))
+
+    def columns(self) -> Columns:
+        return {name: _settle(kind) for name, kind in self._found.items()}
+
+
+def widens(old: Type, new: Type) -> bool:
+    """Whether values stored as `old` are spelled the same as `new`: only nulls have gained a type."""
+    if isinstance(old, list) and isinstance(new, list):
+        return widens(old[0], new[0])
+    if isinstance(old, dict) and isinstance(new, dict):
+        return list(old) == list(new) and all(widens(old[name], new[name]) for name in old)
+    return bool(old in ("null", new))
+
+
+def is_type(kind: Type, depth: int = 0) -> bool:
+    if isinstance(kind, list | dict):
+        inner = list(kind.values()) if isinstance(kind, dict) else kind[:1] * (len(kind) == 1)
+        return depth <= MAX_DEPTH and bool(inner) and all(is_type(each, depth + 1) for each in inner)
+    return isinstance(kind, str) and kind in _SCALARS
+
+
+def arrow_type(kind: Type) -> Any:
+    if isinstance(kind, list):
+        return pa.large_list(arrow_type(kind[0]))
+    if isinstance(kind, dict):
+        return pa.struct([(name, arrow_type(each)) for name, each in kind.items()])
+    return _SCALARS[kind].arrow
+
+
+def _rebuild(value: Any, kind: Type, leaf: Callable[[Any, str, tuple[Any, ...]], Any], path: tuple[Any, ...]) -> Any:
+    if isinstance(kind, str):
+        return leaf(value, kind, path)
+    if value is None:
+        return None
+    if isinstance(kind, list):
+        return [_rebuild(item, kind[0], leaf, (*path, number)) for number, item in enumerate(value)]
+    return {name: _rebuild(value.get(name), each, leaf, (*path, name)) for name, each in kind.items()}
+
+
+def conform(meta: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    """`meta` as the index holds it: every column present, every value of its column's type."""
+
+    def leaf(value: Any, kind: str, _: object) -> Any:
+        if value is None or kind not in ("json", "float"):
+            return value
+        if kind == "float":
+            return float(value)
+        return json.dumps(value, default=lambda odd: _SCALARS[_type_of(odd)].spell(odd), ensure_ascii=False)
+
+    return dict(_rebuild(meta, columns, leaf, ()))
+
+
+def restore(meta: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """Conformed metadata as users want it, with "json" columns parsed."""
+    return {name: json.loads(value) if value and columns[name] == "json" else value for name, value in meta.items()}
+
+
+def to_json(meta: Mapping[str, Any], columns: Columns) -> tuple[dict[str, Any], list[list[Any]]]:
+    """Conformed metadata in strict JSON, and the `[path, text]` of each NaN or infinity that became null."""
+    nonfinite = []
+
+    def leaf(value: Any, kind: str, path: tuple[Any, ...]) -> Any:
+        if kind == "float" and value is not None and not math.isfinite(value):
+            nonfinite.append([list(path), str(value)])
+            return None
+        return None if value is None else _SCALARS[kind].spell(value)
+
+    return _rebuild(meta, columns, leaf, ()), nonfinite
+
+
+def from_json(meta: Any, nonfinite: Any, columns: Columns) -> dict[str, Any]:
+    """The inverse of `to_json`."""
+    try:
+        special = {tuple(path): text for path, text in nonfinite}
+
+        def leaf(value: Any, kind: str, path: tuple[Any, ...]) -> Any:
+            value = special.get(path) if value is None else value
+            return None if value is None else _SCALARS[kind].parse(value)
+
+        if meta.keys() != columns.keys():
+            raise DataError(f"meta has the columns {list(meta)}, but its table has {list(columns)}")
+        return dict(_rebuild(meta, columns, leaf, ()))
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        raise DataError("meta does not have the types of its table's columns") from None
+
+
+def same_values(one: Any, other: Any) -> bool:
+    """Equality in which NaN equals NaN."""
+    if one == other:
+        return True
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_values(one[name], other[name]) for name in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_values, one, other))
+    return bool(one != one and other != other)

@@ -1,0 +1,104 @@
+"""Writing one shard, and noting where everything in it lies."""
+
+import json
+import tarfile
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from wds_tools.errors import DataError
+from wds_tools.format.clips import CheckedClip
+from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
+from wds_tools.format.keys import make_key
+from wds_tools.format.manifest import StoredFile
+from wds_tools.format.metadata import Columns, conform, to_json
+from wds_tools.format.tensors import build_header
+from wds_tools.format.timing import time_to_text
+from wds_tools.storage.base import Sink
+
+BLOCK = 512
+MAX_MEMBER_BYTES = (8 << 30) - 1  # ustar has eleven octal digits for a size
+MAX_JSON_BYTES = 64 << 20
+# Hashed twice and written while it is still in the processor's cache.
+_PIECE = 1 << 19
+
+
+def check_member_sizes(clip: CheckedClip, span: int | None) -> None:
+    """Refuse a clip that ustar cannot hold, before any of it is written."""
+    sizes = [len(clip.audio[1])] if clip.audio else []
+    if sum(tensor.bits.nbytes for tensor in clip.tensors.values()) > MAX_MEMBER_BYTES // 2:
+        for _, _, tensors in clip.spans(span):
+            header, _ = build_header({name: tensor.type for name, tensor in tensors.items()})
+            sizes.append(len(header) + sum(tensor.bits.nbytes for tensor in tensors.values()))
+    if max(sizes, default=0) > MAX_MEMBER_BYTES:
+        raise DataError(
+            f"one sample would have {max(sizes):,} bytes, but a tar member must stay under 8 GiB. "
+            "Give it a --time-axis and a shorter --span"
+        )
+
+
+class ShardWriter:
+    def __init__(self, sink: Sink, columns: Columns) -> None:
+        self.samples: list[Sample] = []
+        self.size = 0
+        self._sink, self._columns, self._hash = sink, columns, xxhash.xxh3_64()
+
+    def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None) -> None:
+        meta = conform(meta, self._columns)
+        spelled, nonfinite = to_json(meta, self._columns)
+        time = [each._asdict() for each in clip.time]
+        rare = {name: value for name, value in (("absent", clip.absent), ("nonfinite", nonfinite)) if value}
+        time_text = time_to_text(clip.time)
+        for start, stop, tensors in clip.spans(span):
+            key, offset = make_key(stem, start, stop), self.size
+            about = {"clip": clip_id, "start": start, "stop": stop, "time": time, "meta": spelled} | rare
+            text = json.dumps(about, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+            if len(text) > MAX_JSON_BYTES:
+                raise DataError(f"Clip {clip_id} has {len(text):,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}.")
+            self._begin(f"{key}.json", len(text), text)
+            stored = dict.fromkeys([] if start else clip.absent, Stored(ABSENT))
+            if clip.audio:
+                extension, data = clip.audio
+                self._begin(f"{key}.{extension}", len(data))
+                stored[AUDIO] = self._payload(extension, memoryview(data))
+            else:
+                header, order = build_header({name: tensor.type for name, tensor in tensors.items()})
+                size = len(header) + sum(tensor.bits.nbytes for tensor in tensors.values())
+                self._begin(f"{key}.safetensors", size, header)
+                stored |= {name: self._payload(str(tensors[name].type), tensors[name].data()) for name in order}
+            self._put(bytes(-self.size % BLOCK))
+            self.samples.append(
+                Sample(
+                    key=key,
+                    clip=clip_id,
+                    start=start,
+                    stop=stop,
+                    offset=offset,
+                    time=time_text,
+                    tensors=stored,
+                    meta=meta,
+                )
+            )
+
+    def finish(self, path: str) -> StoredFile:
+        self._put(bytes(2 * BLOCK))
+        return StoredFile(path=path, size=self.size, samples=len(self.samples), checksum=self._hash.hexdigest())
+
+    def _begin(self, name: str, size: int, first: bytes = b"") -> None:
+        member = tarfile.TarInfo(name)
+        member.size, member.mode = size, 0o644
+        self._put(bytes(-self.size % BLOCK) + member.tobuf(tarfile.USTAR_FORMAT, "ascii") + first)
+
+    def _payload(self, kind: str, data: memoryview) -> Stored:
+        offset, own = self.size, xxhash.xxh3_64()
+        for begin in range(0, len(data), _PIECE):
+            piece = data[begin : begin + _PIECE]
+            own.update(piece)
+            self._put(piece)
+        return Stored(kind, offset, len(data), own.intdigest())
+
+    def _put(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self._sink.write(data)
+        self.size += len(data)

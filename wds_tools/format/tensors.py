@@ -1,0 +1,200 @@
+"""Tensors as plain bits, so that bfloat16 and float8 need no torch, and their safetensors form."""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wds_tools.errors import DataError
+
+MAX_AXES = 32
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+
+
+class Dtype(NamedTuple):
+    label: str  # safetensors' name
+    name: str  # torch's name
+    width: int
+
+    @property
+    def bits(self) -> str:
+        """The NumPy type that carries these values untouched."""
+        return f"<u{self.width}"
+
+
+# In the order in which the safetensors library lays tensors out. Widest first keeps each one aligned.
+DTYPES = {
+    label: Dtype(label, name, width)
+    for label, name, width in [
+        ("U64", "uint64", 8),
+        ("I64", "int64", 8),
+        ("F64", "float64", 8),
+        ("C64", "complex64", 8),
+        ("F32", "float32", 4),
+        ("U32", "uint32", 4),
+        ("I32", "int32", 4),
+        ("BF16", "bfloat16", 2),
+        ("F16", "float16", 2),
+        ("U16", "uint16", 2),
+        ("I16", "int16", 2),
+        ("F8_E5M2FNUZ", "float8_e5m2fnuz", 1),
+        ("F8_E4M3FNUZ", "float8_e4m3fnuz", 1),
+        ("F8_E8M0", "float8_e8m0fnu", 1),
+        ("F8_E4M3", "float8_e4m3fn", 1),
+        ("F8_E5M2", "float8_e5m2", 1),
+        ("I8", "int8", 1),
+        ("U8", "uint8", 1),
+        ("F4", "float4_e2m1fn_x2", 1),  # two values a byte: headers count values, torch and we count bytes
+        ("BOOL", "bool", 1),
+    ]
+}
+DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
+_RANKS = {label: rank for rank, label in enumerate(DTYPES)}
+
+
+class TensorType(NamedTuple):
+    dtype: Dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.width
+
+    def __str__(self) -> str:
+        return f"{self.dtype.label}[{','.join(map(str, self.shape))}]"
+
+    def shown(self) -> str:
+        return f"{self.dtype.name} {list(self.shape)}"
+
+
+def parse_type(text: str) -> TensorType | None:
+    """The inverse of `str(TensorType)`. None for an index's other types, such as `wav`."""
+    label, bracket, sizes = text.partition("[")
+    if not bracket or label not in DTYPES:
+        return None
+    return TensorType(DTYPES[label], tuple(int(size) for size in sizes[:-1].split(",") if size))
+
+
+def is_shape(shape: object) -> bool:
+    return (
+        isinstance(shape, list | tuple)
+        and len(shape) <= MAX_AXES
+        and all(type(size) is int and size >= 0 for size in shape)
+        and math.prod(size or 1 for size in shape) < 1 << 59
+    )
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    dtype: Dtype
+    bits: np.ndarray
+
+    @classmethod
+    def from_buffer(cls, data: Any, kind: TensorType, offset: int = 0) -> "RawTensor":
+        """A view of `data`, which it keeps alive."""
+        return cls(kind.dtype, np.frombuffer(data, kind.dtype.bits, math.prod(kind.shape), offset).reshape(kind.shape))
+
+    @classmethod
+    def of(cls, value: Any) -> "RawTensor":
+        """The bits of a torch tensor or a NumPy array, copied only if they are on a device or byte-swapped."""
+        if isinstance(value, RawTensor):
+            return value
+        dtype = DTYPES_BY_NAME.get(getattr(getattr(value, "dtype", None), "name", ""))
+        if dtype and isinstance(value, np.ndarray | np.generic):
+            array = np.asarray(value)
+            return cls(dtype, array.astype(array.dtype.newbyteorder("<"), copy=False).view(dtype.bits))
+        dtype = DTYPES_BY_NAME.get(str(getattr(value, "dtype", "")).removeprefix("torch."))
+        if dtype and hasattr(value, "detach") and str(value.layout) == "torch.strided":
+            import torch  # already loaded: the caller has a tensor
+
+            carrier = getattr(torch, f"int{8 * dtype.width}")
+            return cls(dtype, value.detach().cpu().resolve_conj().resolve_neg().view(carrier).numpy().view(dtype.bits))
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise DataError(f"{kind} cannot be stored as a tensor. Give a dense tensor or array of a safetensors dtype.")
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.bits.shape)
+
+    def cut(self, axis: int, start: int, stop: int) -> "RawTensor":
+        return RawTensor(self.dtype, self.bits[(slice(None),) * axis + (slice(start, stop),)])
+
+    def row(self, number: int) -> "RawTensor":
+        return RawTensor(self.dtype, self.bits[number, ...])
+
+    def data(self) -> memoryview:
+        """The values in C order."""
+        return np.ascontiguousarray(self.bits).reshape(-1).view(np.uint8).data
+
+
+def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, list[str]]:
+    """A safetensors header, and the order in which the tensors must follow it.
+
+    The library would copy every tensor to build a file; this lets them be written from where they lie.
+    """
+    names = sorted(types, key=lambda name: (_RANKS[types[name].dtype.label], name))
+    fields, offset = {}, 0
+    for name in names:
+        dtype, shape = kind = types[name]
+        counted = [*shape[:-1], 2 * shape[-1]] if dtype.label == "F4" else shape
+        fields[name] = {"dtype": dtype.label, "shape": counted, "data_offsets": [offset, offset + kind.size]}
+        offset += kind.size
+    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text, names
+
+
+@dataclass(frozen=True)
+class Header:
+    """Tensors in the order of their bytes, each with its offset in the file."""
+
+    tensors: dict[str, tuple[TensorType, int]]
+    metadata: dict[str, str]
+
+
+def read_header(read: Callable[[int], bytes], size: int) -> Header:
+    """Parse the start of a safetensors file of `size` bytes, and check that its tensors fill the rest exactly."""
+    if size < 8:
+        raise DataError(f"{size} bytes are too few for a safetensors file")
+    length = int.from_bytes(read(8), "little")
+    if length > min(size - 8, MAX_HEADER_BYTES):
+        raise DataError(f"it is cut off or not safetensors: the header claims {length:,} of its {size:,} bytes")
+    try:
+        fields = json.loads(read(length).decode())
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise DataError("the safetensors header is not a JSON object")
+    metadata = fields.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise DataError("the safetensors header's __metadata__ must map text to text")
+    placed = sorted(((*_parse_field(name, field), name) for name, field in fields.items()), key=lambda each: each[:2])
+    tensors, end = {}, 0
+    for begin, stop, kind, name in placed:
+        if begin != end:
+            raise DataError(f"tensor {name} begins at byte {begin:,}, but the one before it ends at {end:,}")
+        tensors[name], end = (kind, 8 + length + begin), stop
+    if 8 + length + end != size:
+        fault = "is cut off" if size < 8 + length + end else "has stray bytes at its end"
+        raise DataError(f"it {fault}: the header describes {8 + length + end:,} bytes, but there are {size:,}")
+    return Header(tensors, dict(sorted(metadata.items())))
+
+
+def _parse_field(name: str, field: Any) -> tuple[int, int, TensorType]:
+    match field:
+        case {"dtype": str(label), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if is_shape(shape):
+            if label not in DTYPES:
+                raise DataError(f"tensor {name} has dtype {label}, which torch cannot hold")
+            if label == "F4":
+                if not shape or shape[-1] % 2:
+                    raise DataError(f"tensor {name} is F4, so its last axis must be even, but its shape is {shape}")
+                shape = [*shape[:-1], shape[-1] // 2]
+            kind = TensorType(DTYPES[label], tuple(shape))
+            if end - begin != kind.size:
+                raise DataError(f"tensor {name} has {end - begin:,} bytes, but {kind.shown()} needs {kind.size:,}")
+            return begin, end, kind
+    raise DataError(f"tensor {name} has no usable dtype, shape and data_offsets in the safetensors header")

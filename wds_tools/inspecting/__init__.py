@@ -1,0 +1,1 @@
+"""Looking inside a dataset, or anyone's tars."""

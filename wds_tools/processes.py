@@ -1,0 +1,126 @@
+"""Work spread over processes and threads, and state that must not cross a fork."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from tqdm import tqdm
+
+from wds_tools.errors import StoreError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class PerProcess(Generic[T]):
+    """A value made on first use in each process. Sockets and locks never survive a fork or a pickle."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[int, T] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            with self._locks.setdefault(pid, threading.Lock()):
+                if pid not in self._values:
+                    self._values = {pid: self._make()}
+        return self._values[pid]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._make,)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        try:
+            with open(path) as file:
+                limits.append(int(file.read()))
+        except (OSError, ValueError):
+            continue
+    return min(limits)
+
+
+def progress_bar(what: str, total: int | None, shown: bool, unit: str = "B") -> tqdm:
+    """A bar on stderr, only when that is a terminal."""
+    tqdm.monitor_interval = 0  # its monitor thread would be alive while workers fork
+    return tqdm(desc=what, total=total, unit=unit, unit_scale=True, leave=False, disable=None if shown else True)
+
+
+def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
+    """`map` in order, never more than two items a thread ahead."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def map_processes(
+    function: Callable[[T], R], items: Sequence[T], workers: int, *, fork: bool = True
+) -> Iterator[tuple[T, R]]:
+    """Each item with its result, as they finish. No worker outlives an error, Ctrl-C or this process."""
+    if min(workers, len(items)) <= 1:
+        yield from ((item, function(item)) for item in items)
+        return
+    # Fork where it is safe: it needs no __main__ guard in the user's script, and starts at once.
+    context = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(min(workers, len(items)), context, _adopt, (os.getpid(), function))
+    waiting = iter(items)
+    running: dict[Future[R], T] = {}
+    try:
+        while True:
+            running |= {pool.submit(_call, item): item for item in islice(waiting, 2 * workers - len(running))}
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
+    except BrokenProcessPool:
+        raise StoreError(
+            "A worker process died, often for lack of memory. Run the same command again, with fewer --workers."
+        ) from None
+    finally:
+        if running:
+            for child in set(multiprocessing.active_children()) - others:
+                child.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+_function: Callable[[Any], Any]
+
+
+def _adopt(parent: int, function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

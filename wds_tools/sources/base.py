@@ -1,0 +1,83 @@
+"""The protocol between a layout and the converter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from wds_tools.dataset import Dataset
+from wds_tools.errors import DataError, StoreError
+from wds_tools.format.clips import Clip
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True, slots=True)
+class Entry:
+    """What a scan knows of one clip or shared row. docs/extending.md explains each field."""
+
+    id: str
+    size: int
+    table: str = "train"
+    meta: dict[str, Any] = field(default_factory=dict)
+    ref: Any = None
+    origin: str = ""
+    stamp: str = ""
+    links: Mapping[str, str] | None = None
+    group: Hashable = None
+    memory: int = 0
+    id_may_repeat: bool = False
+    table_if_appended: str | None = None
+
+
+class Source(Protocol):
+    def scan(self) -> Iterator[Entry | DataError | str]:
+        """Every entry in a fixed order, a DataError for each bad one, and notes for the summary. Reads no payload."""
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
+        """One result for each entry, in turn. Entries come from one table, in the scan's order."""
+
+
+def attempt(origin: str, action: Callable[..., T], *arguments: Any) -> T | DataError:
+    """The result of `action`, or the fault in the data that stopped it. I/O errors still raise."""
+    try:
+        return action(*arguments)
+    except StoreError:
+        raise
+    except DataError as error:
+        text = str(error).rstrip(".")
+        return DataError(f"{text}." if text.startswith(origin) else f"{origin}: {text}.")
+
+
+def option(default: Any, metavar: str, about: str, parse: Callable[[str], Any] = str, **marks: bool) -> Any:
+    """A layout's option. Marks: `repeated`, and `file` for a location, which may differ between runs."""
+    return field(default=default, metadata={"metavar": metavar, "about": about, "parse": parse, **marks})
+
+
+@dataclass(kw_only=True)
+class Layout(ABC):
+    """A source that the command line knows. Its fields after `path` are its options."""
+
+    layout: ClassVar[str]
+    looks_for: ClassVar[str]
+    # Known by its own file names, so it outranks layouts that are known by an extension.
+    distinctive: ClassVar[bool] = True
+    reads_stores: ClassVar[bool] = False
+
+    path: str
+    storage_options: Mapping[str, Any] | None = None
+
+    @staticmethod
+    def size_as_examples(dataset: Dataset) -> int | None:
+        """Bytes if every example were stored whole, for a layout whose clips give several."""
+        return None
+
+    @abstractmethod
+    def evidence(self) -> str | None:
+        """A file that shows the source to be of this layout."""
+
+    @abstractmethod
+    def scan(self) -> Iterator[Entry | DataError | str]: ...
+
+    @abstractmethod
+    def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]: ...

@@ -1,0 +1,180 @@
+"""The stream-cache layout: a folder for each clip, with a stream and its start frames."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wds_tools.dataset import Dataset
+from wds_tools.errors import DataError
+from wds_tools.format.clips import Clip
+from wds_tools.format.timing import TimeAxis
+from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.files import TensorFile, in_or_beside, is_clutter
+from wds_tools.sources.text import read_json, whole_numbers
+from wds_tools.units import counted, require_integer, some
+
+CHUNK_FRAMES = 17
+CHUNK_LATENTS = 5
+START_FRAMES = "shared/start_frames"
+SILENCE = "shared/silence"
+_STREAM = "stream.safetensors"
+_SILENCE_FILE = "silence_audio.safetensors"
+
+
+def is_flagged(windows: Sequence[int], first_frame: int, frames: int) -> bool:
+    return any(90 * window < first_frame + frames and first_frame < 90 * window + 124 for window in windows)
+
+
+@dataclass
+class _Scanned:
+    """A clip's own entry and those of its start frames; or why it is left out."""
+
+    entries: list[Entry] = field(default_factory=list)
+    left_out: str = ""
+
+
+@dataclass(kw_only=True)
+class StreamCache(Layout):
+    layout = "stream-cache"
+    looks_for = f"{_SILENCE_FILE}, or CLIP/{_STREAM}"
+
+    lists: str | None = option(
+        None, "DIR", "folder of clips.json and bad_windows.json (default: data_lists)", file=True
+    )
+    res: str = option("native", "native|2048", "which start-frame files to take")
+    val_clips: int = option(12, "N", "clips to hold out", int)
+    seed: int = option(0, "N", "seed that picks the held-out clips", int)
+    span_chunks: int = option(6, "N", "chunks in a listed span", int)
+
+    def __post_init__(self) -> None:
+        self.res = str(self.res)
+        if self.res not in ("native", "2048"):
+            raise ValueError(f"--res must be native or 2048, got {self.res!r}")
+        require_integer("--val-clips", self.val_clips, 0)
+        require_integer("--span-chunks", self.span_chunks, 1)
+
+    @staticmethod
+    def size_as_examples(dataset: Dataset) -> int:
+        frames, total = dataset.table(START_FRAMES).info, 0
+        for table in map(dataset.table, dataset.splits):
+            metas = table.meta(range(len(table)), ["chunks", "spans", "span_chunks"])
+            chunk = table.info.size // sum(meta["chunks"] for meta in metas)
+            total += sum(
+                len(meta["spans"]) * (meta["span_chunks"] * chunk + frames.size // frames.samples) for meta in metas
+            )
+        return total
+
+    def evidence(self) -> str | None:
+        root = Path(self.path)
+        found = [root / _SILENCE_FILE] if (root / _SILENCE_FILE).exists() else root.glob(f"*/{_STREAM}")
+        return next((str(path.relative_to(root)) for path in found), None)
+
+    def scan(self) -> Iterator[Entry | DataError | str]:
+        root = Path(self.path)
+        silence = TensorFile(root / _SILENCE_FILE)
+        silence.need("audio", 1)
+        yield _entry(SILENCE, "silence", [silence])
+        lists = Path(self.lists) if self.lists else in_or_beside(root, "data_lists")
+        folders = {path.name for path in root.iterdir() if path.is_dir() and not is_clutter(path.name, folder=True)}
+        folders -= {lists.name} if lists and lists.parent == root else set()
+        keep, flagged = _read_lists(lists) if lists else (folders, {})
+        yield f"Lists: {lists}." if lists else "No data_lists folder was found, so all clips are kept."
+
+        clips: list[Entry] = []
+        left_out: dict[str, list[str]] = {}
+        candidates = []
+        for name in sorted(folders | keep):
+            found = attempt(str(root / name), self._scan_clip, root / name, name in keep, flagged.get(name, []))
+            if isinstance(found, DataError):
+                # It still takes part in the draw, or skipping it would change which other clips are held out.
+                candidates += [name] * (name in keep)
+                yield found if name in keep else f"Not in the keep list, and unreadable: {found}"
+            elif found.left_out:
+                left_out.setdefault(found.left_out, []).append(name)
+            else:
+                clip, *start_frames = found.entries
+                yield from start_frames
+                clips.append(clip)
+                candidates += [name] * (clip.table == "train" and bool(clip.meta["spans"]))
+
+        random.Random(self.seed).shuffle(candidates)
+        held_out = set(candidates[: self.val_clips])
+        for clip in clips:
+            if clip.id in held_out:
+                clip.table, clip.table_if_appended = "val", "train"
+            yield clip
+        yield from (f"Left out, {why}: {some(names, 50)}." for why, names in left_out.items())
+        listed = sum(len(clip.meta["spans"]) for clip in clips)
+        possible = sum(max(clip.meta["chunks"] - self.span_chunks + 1, 0) for clip in clips)
+        yield f"{counted(listed, 'span')} listed; {possible - listed:,} dropped for touching a flagged window."
+
+    def _scan_clip(self, folder: Path, kept: bool, flagged: list[int]) -> _Scanned:
+        if not (folder / _STREAM).exists() and not (folder / _STREAM).is_symlink():
+            return _Scanned(left_out="with no stream" if kept else "not in the keep list")
+        stream = TensorFile(folder / _STREAM)
+        evaluation = "target" not in stream.shapes
+        if not kept and not evaluation:
+            return _Scanned(left_out="not in the keep list")
+        latents, flagged = stream.need("duv", 4)[1], [] if evaluation else flagged
+        if not latents or latents % CHUNK_LATENTS or not evaluation and stream.need("target", 2)[1] != latents:
+            shapes = {name: list(shape) for name, shape in stream.shapes.items()}
+            raise DataError(f"{stream.path}: axis 1 must be one multiple of {CHUNK_LATENTS} in all of {shapes}")
+
+        suffix, start_frames = "n" * (self.res == "native"), {}
+        for m in range(0, 49, 3):
+            paths = (
+                folder / f"anchor{suffix}_c{m:02d}.safetensors",
+                folder / f"static{suffix}_c{m:02d}.text.safetensors",
+            )
+            if not is_flagged(flagged, CHUNK_FRAMES * m, 1) and all(path.exists() for path in paths):
+                anchor, text = map(TensorFile, paths)
+                anchor.need("latents_ref_000_image")
+                if text.need("hidden", 2)[0] != text.need("tags", 1)[0]:
+                    raise DataError(f"{text.path}: hidden and tags differ in length")
+                start_frames[m] = _entry(START_FRAMES, f"{folder.name}_c{m:02d}", [anchor, text])
+            elif m == 0:
+                return _Scanned(left_out=f"without a usable start frame 0 at --res {self.res}")
+
+        chunks, frames = latents // CHUNK_LATENTS, CHUNK_FRAMES * self.span_chunks
+        clip = _entry("eval" if evaluation else "train", folder.name, [stream])
+        clip.links = {"start_frame_rows": START_FRAMES}
+        clip.meta = {
+            "chunks": chunks,
+            "span_chunks": self.span_chunks,
+            "spans": [
+                j for j in range(chunks - self.span_chunks + 1) if not is_flagged(flagged, CHUNK_FRAMES * j, frames)
+            ],
+            "flagged_windows": flagged,
+            "start_frames": list(start_frames),
+            "start_frame_rows": [entry.id for entry in start_frames.values()],
+        }
+        return _Scanned([clip, *start_frames.values()])
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
+        return (attempt(entry.origin, _read, entry) for entry in entries)
+
+
+def _entry(table: str, name: str, files: list[TensorFile]) -> Entry:
+    paths, size, stamp = [each.path for each in files], sum(each.size for each in files), [each.stamp for each in files]
+    return Entry(table=table, id=name, size=size, ref=paths, origin=str(paths[0]), stamp=" ".join(stamp))
+
+
+def _read(entry: Entry) -> Clip:
+    tensors = {name: tensor for path in entry.ref for name, tensor in TensorFile(path).tensors().items()}
+    if entry.table in (SILENCE, START_FRAMES):
+        return Clip(tensors=tensors)
+    time = [TimeAxis(name, 1) for name in ("target", "duv") if name in tensors]
+    return Clip(tensors=tensors, time=time, span=CHUNK_LATENTS)
+
+
+def _read_lists(folder: Path) -> tuple[set[str], dict[str, list[int]]]:
+    clips, windows = folder / "clips.json", folder / "bad_windows.json"
+    listed, flagged = read_json(clips), read_json(windows)
+    keep = listed.get("keep") if isinstance(listed, dict) else None
+    if not isinstance(keep, list) or not all(type(name) in (str, int) and "/" not in str(name) for name in keep):
+        raise DataError(f'{clips}: it must look like {{"keep": ["clip_0001", ...]}}. Mend it.')
+    if not isinstance(flagged, dict):
+        raise DataError(f'{windows}: it must look like {{"clip_0001": [4, 5]}}. Mend it.')
+    numbers = {name.strip(): whole_numbers(each, f"{windows}: the windows of {name}") for name, each in flagged.items()}
+    return {str(name).strip() for name in keep}, {name: sorted(set(each)) for name, each in numbers.items()}

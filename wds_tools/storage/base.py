@@ -1,0 +1,127 @@
+"""What every store can do."""
+
+import io
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+from wds_tools.errors import DataError, MissingFileError
+
+
+def redact(url: str) -> str:
+    """`url` without its password or signature, fit for a message or a manifest."""
+    return re.sub(r"(?<=://)[^/@]*@", "", url.partition("?")[0]) if "://" in url else url
+
+
+class Range(ABC):
+    """A stretch of one file, read from front to back."""
+
+    @abstractmethod
+    def fill(self, views: Sequence[memoryview]) -> None:
+        """Fill every view with the next bytes, or raise."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the connection, if there is one."""
+
+    def __enter__(self) -> "Range":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Sink(Protocol):
+    def write(self, data: Any, /) -> object: ...
+
+
+class Store(ABC):
+    """A folder. Paths are relative and use `/`. Safe to share between threads, to fork and to pickle."""
+
+    url: str
+    remote = True
+
+    def name(self, path: str) -> str:
+        return f"{self.url}/{path}" if path else self.url
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
+    def open_range(self, path: str, offset: int, size: int) -> Range: ...
+
+    def create(self, path: str) -> AbstractContextManager[Sink]:
+        """A new file that takes its name only if the block ends without an error."""
+        raise self._read_only()
+
+    def delete(self, path: str) -> None:
+        raise self._read_only()
+
+    def list(self, folder: str = "") -> dict[str, int]:
+        """The size of every file under `folder`, by path."""
+        raise self._read_only()
+
+    def stamps(self) -> dict[str, str]:
+        """For every file, text that changes when the file does."""
+        return {path: str(size) for path, size in self.list().items()}
+
+    def discard_unfinished(self, paths: Collection[str]) -> None:  # noqa: B027
+        """Remove what killed writers of `paths` left behind."""
+
+    def lock(self, *, shared: bool = False) -> AbstractContextManager[None]:
+        """Keep other writers out, where the store can."""
+        return nullcontext()
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except MissingFileError:
+            return False
+        return True
+
+    def read_range(self, path: str, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        with self.open_range(path, offset, size) as stretch:
+            stretch.fill([memoryview(data)])
+        return data
+
+    def read(self, path: str, limit: int = 1 << 30) -> bytes:
+        size = self.size(path)
+        if size > limit:
+            raise DataError(f"{self.name(path)} has {size:,} bytes; the limit for such a file is {limit:,}.")
+        return bytes(self.read_range(path, 0, size))
+
+    def write(self, path: str, data: Any) -> None:
+        with self.create(path) as sink:
+            sink.write(data)
+
+    def cut_off(self, path: str, needed: int) -> DataError:
+        return DataError(f"{self.name(path)} is cut off: it ends before byte {needed:,}. Copy the file again.")
+
+    def _read_only(self) -> ValueError:
+        return ValueError(f"{self.url} can only be read file by file. Use a path or an s3:// URL here.")
+
+
+class StoreFile(io.RawIOBase):
+    """A file of a store, for libraries that seek and read."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path, self._size, self._position = store, path, store.size(path), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        with self._store.open_range(self._path, self._position, len(view)) as stretch:
+            stretch.fill([view])
+        self._position += len(view)
+        return len(view)

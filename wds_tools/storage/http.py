@@ -1,0 +1,220 @@
+"""Range reads over HTTP, which also serve S3 through presigned URLs."""
+
+import http.client
+import os
+import re
+import time
+import urllib.request
+import warnings
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import urllib3
+from urllib3 import BaseHTTPResponse
+
+from wds_tools.errors import MissingFileError, StoreError
+from wds_tools.processes import PerProcess
+from wds_tools.storage.base import Range, Store, redact
+from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries
+
+_NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
+_ONLY_REDIRECTS = urllib3.Retry(
+    total=None, connect=False, read=False, other=0, redirect=5, respect_retry_after_header=False
+)
+_PIECE = 1 << 20
+# A response that brings less than this in one timeout counts as stalled.
+_LEAST_PROGRESS = 64 << 10
+
+
+class _Pools:
+    def __init__(self) -> None:
+        self._by_host: dict[str, urllib3.PoolManager] = {}
+
+    def for_url(self, url: str) -> urllib3.PoolManager:
+        parts = urlsplit(url)
+        if parts.netloc not in self._by_host:
+            settings: dict[str, Any] = {"maxsize": 64, "ca_certs": os.environ.get("AWS_CA_BUNDLE")}
+            proxy = urllib.request.getproxies().get(parts.scheme)
+            if proxy and not urllib.request.proxy_bypass(parts.netloc):
+                self._by_host[parts.netloc] = urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, True), **settings)
+            else:
+                self._by_host[parts.netloc] = urllib3.PoolManager(**settings)
+        return self._by_host[parts.netloc]
+
+
+def _login(url: str, proxy: bool = False) -> dict[str, str]:
+    auth = urllib3.util.parse_url(url).auth
+    return urllib3.make_headers(**{"proxy_basic_auth" if proxy else "basic_auth": unquote(auth)}) if auth else {}  # type: ignore[arg-type]
+
+
+_pools = PerProcess(_Pools)
+
+
+class HttpStore(Store):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.url = redact(url).rstrip("/")
+        self.patience = Patience.take_from(options)
+        self.reached = False
+        self._query = "".join(url.partition("?")[1:])
+        self._headers = {**self._credentials(url), **options.pop("headers", {})}
+        if options:
+            raise ValueError(f"Unknown storage_options for {self.url}: {', '.join(options)}. See docs/storage.md.")
+
+    def _credentials(self, url: str) -> dict[str, str]:
+        return _login(url)
+
+    def _address(self, path: str) -> str:
+        return f"{self.url}/{quote(path)}{self._query}"
+
+    def _recover(self, path: str, response: BaseHTTPResponse, body: str) -> bool:
+        """Whether a refused request is worth one more try, at a new address."""
+        return False
+
+    def refusal(self, path: str, status: int, code: str) -> StoreError:
+        answer = f"{status} {code}".strip()
+        if code == "NoSuchBucket":
+            return StoreError(f"{self.name(path)}: the bucket does not exist ({answer}). Check its name, or create it.")
+        if status == 404:
+            return MissingFileError(f"{self.name(path)} does not exist ({answer}). Check the URL, or restore the file.")
+        advice = "Check the credentials and their rights" if status in (401, 403) else "Check the URL and the region"
+        return StoreError(f"{self.name(path)}: the store refused the request ({answer}). {advice}.")
+
+    def request(self, path: str, offset: int, size: int, retries: Retries) -> BaseHTTPResponse:
+        """A response with status 200, 206 or 416, whose body is unread."""
+        headers = {**self._headers, "Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        recovered = False
+        while True:
+            address = self._address(path)
+            try:
+                response = (
+                    _pools.get()
+                    .for_url(address)
+                    .urlopen(
+                        "GET",
+                        address,
+                        headers=headers,
+                        preload_content=False,
+                        decode_content=False,
+                        retries=_ONLY_REDIRECTS,
+                        timeout=self.patience.timeout_seconds,
+                    )
+                )
+            except _NETWORK_ERRORS as error:
+                # Only the kind is shown: the error's text may hold the signed URL.
+                cause = getattr(error, "reason", None) or error
+                unreachable = isinstance(cause, urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.SSLError)
+                retries.pause(f"no answer ({type(cause).__name__})", never_reached=unreachable and not self.reached)
+                continue
+            self.reached = True
+            if response.status in (200, 206, 416):
+                return response
+            body = _excerpt(response)
+            if response.status in PASSING_STATUSES:
+                retries.pause(f"the store answers {response.status}")
+            elif not recovered and self._recover(path, response, body):
+                recovered = True
+            else:
+                code = re.search(r"<Code>(\w+)</Code>", body)
+                raise self.refusal(path, response.status, code[1] if code else response.reason or "")
+
+    def size(self, path: str) -> int:
+        # GET, because a signed URL is good for one verb only.
+        response = self.request(path, 0, 1, Retries(self.name(path), self.patience))
+        _excerpt(response)
+        if response.status == 416:
+            return 0
+        header = "Content-Range" if response.status == 206 else "Content-Length"
+        total = response.headers.get(header, "").rpartition("/")[2]
+        if not total.isdecimal():
+            raise StoreError(f"{self.name(path)}: the server does not say how long the file is. Download it first.")
+        return int(total)
+
+    def open_range(self, path: str, offset: int, size: int) -> Range:
+        return _HttpRange(self, path, offset, offset + size)
+
+
+def _excerpt(response: BaseHTTPResponse) -> str:
+    """The start of a body that is of little interest. Ends the response."""
+    try:
+        return response.read1(4096).decode(errors="replace")
+    except _NETWORK_ERRORS:
+        return ""
+    finally:
+        _finish(response)
+
+
+def _finish(response: BaseHTTPResponse) -> None:
+    if response.length_remaining != 0:
+        response.close()  # unread bytes would be taken for the next response
+    response.release_conn()
+
+
+class _HttpRange(Range):
+    """After a failure it asks again from the byte that it had reached."""
+
+    def __init__(self, store: HttpStore, path: str, offset: int, end: int) -> None:
+        self._store, self._path, self._offset, self._end = store, path, offset, end
+        self._retries = Retries(store.name(path), store.patience)
+        self._response: BaseHTTPResponse | None = None
+        self._unwanted = self._since_check = 0
+        self._deadline = 0.0
+
+    def fill(self, views: Sequence[memoryview]) -> None:
+        self._deadline = time.monotonic() + self._store.patience.timeout_seconds
+        for view in views:
+            while len(view):
+                try:
+                    data = self._receive(min(len(view), _PIECE))
+                except _NETWORK_ERRORS as error:
+                    self.close()
+                    self._retries.pause(f"the response broke off ({type(error).__name__})")
+                    continue
+                view[: len(data)] = data
+                view = view[len(data) :]
+                self._offset += len(data)
+
+    def _receive(self, most: int) -> bytes:
+        response = self._response or self._connect()
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        data = response.read1(min(self._unwanted, _PIECE) or most)
+        if not data:
+            raise http.client.IncompleteRead(b"")
+        self._since_check += len(data)
+        if self._since_check >= _LEAST_PROGRESS:
+            self._start_clock()
+            if not self._unwanted:
+                self._retries.reset()
+        if self._unwanted:
+            self._unwanted -= len(data)
+            return b""
+        return data
+
+    def _start_clock(self) -> None:
+        self._since_check, self._deadline = 0, time.monotonic() + self._store.patience.timeout_seconds
+
+    def _connect(self) -> BaseHTTPResponse:
+        store = self._store
+        response = self._response = store.request(self._path, self._offset, self._end - self._offset, self._retries)
+        self._start_clock()
+        self._unwanted = self._offset if response.status == 200 else 0
+        if response.status == 206:
+            match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
+            if not match or int(match[1]) != self._offset:
+                raise StoreError(
+                    f"{store.name(self._path)}: the server sent another range than was asked for. Mend it."
+                )
+            total = self._end if match[3] == "*" else int(match[3])
+        else:
+            total = 0 if response.status == 416 else response.length_remaining or self._end
+        if total < self._end:
+            raise store.cut_off(self._path, self._end)
+        if self._unwanted:
+            warnings.warn(f"{store.url} ignores Range, so each read fetches its file from the start.", stacklevel=1)
+        return response
+
+    def close(self) -> None:
+        if self._response is not None:
+            _finish(self._response)
+            self._response = None

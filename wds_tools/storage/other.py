@@ -1,0 +1,112 @@
+"""Every other scheme, through fsspec."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import fsspec
+
+from wds_tools.errors import DataError, MissingFileError, StoreError, missing_extra
+from wds_tools.processes import PerProcess
+from wds_tools.storage.base import Range, Sink, Store, redact
+
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
+_REQUEST_BYTES = 32 << 20
+_UNFINISHED = ".unfinished"
+
+
+class FsspecStore(Store):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.url, self._options = redact(url).rstrip("/"), options
+        self._full_url, self._scheme = url, url.partition("://")[0]
+        try:
+            fsspec.get_filesystem_class(self._scheme)
+        except (ImportError, ValueError) as error:
+            if self._scheme in _EXTRAS:
+                raise ValueError(missing_extra(f"The driver for {self._scheme}://", _EXTRAS[self._scheme])) from error
+            raise ValueError(f"{self.url}: {error}. Use a path, s3://, https:// or a scheme of fsspec.") from error
+        self._system = PerProcess(self._connect)
+
+    def _connect(self) -> tuple[Any, str]:
+        system, root = fsspec.core.url_to_fs(self._full_url, skip_instance_cache=True, **self._options)
+        return system, root.rstrip("/")
+
+    @contextmanager
+    def at(self, path: str) -> Iterator[tuple[Any, str]]:
+        """The file system and its name for `path`. Each driver has its own errors; they become ours."""
+        try:
+            system, root = self._system.get()
+            system.invalidate_cache()
+            yield system, f"{root}/{path}".rstrip("/")
+        except FileNotFoundError:
+            raise MissingFileError(f"{self.name(path)} does not exist. Check the URL, or restore the file.") from None
+        except DataError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"{self.name(path)}: {type(error).__name__}. Check the URL and the credentials."
+            ) from error
+
+    def size(self, path: str) -> int:
+        with self.at(path) as (system, name):
+            return int(system.size(name))
+
+    def open_range(self, path: str, offset: int, size: int) -> Range:
+        return _FsspecRange(self, path, offset, offset + size)
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[Sink]:
+        # Drivers publish whatever was written when a file is closed, so it gets its name afterwards.
+        with self.at(path) as (system, name):
+            with suppress(OSError):
+                system.makedirs(name.rpartition("/")[0], exist_ok=True)
+            try:
+                with system.open(name + _UNFINISHED, "wb") as file:
+                    yield file
+                system.mv(name + _UNFINISHED, name)
+            except BaseException:
+                with suppress(Exception):
+                    system.rm_file(name + _UNFINISHED)
+                raise
+
+    def delete(self, path: str) -> None:
+        with suppress(MissingFileError), self.at(path) as (system, name):
+            system.rm_file(name)
+
+    def _details(self, folder: str) -> dict[str, dict[str, Any]]:
+        with self.at(folder) as (system, name):
+            root = self._system.get()[1]
+            found = system.find(name, detail=True)
+            return {path[len(root) + 1 :]: info for path, info in found.items() if path.startswith(f"{name}/")}
+
+    def list(self, folder: str = "") -> dict[str, int]:
+        return {path: info["size"] for path, info in self._details(folder).items()}
+
+    def stamps(self) -> dict[str, str]:
+        telling = ("size", "etag", "generation", "mtime", "blob_id", "created")
+        return {path: str([info.get(name) for name in telling]) for path, info in self._details("").items()}
+
+    def discard_unfinished(self, paths: Collection[str]) -> None:
+        for path in self.list():
+            if path.endswith(_UNFINISHED) and path.removesuffix(_UNFINISHED) in paths:
+                self.delete(path)
+
+
+class _FsspecRange(Range):
+    def __init__(self, store: FsspecStore, path: str, offset: int, end: int) -> None:
+        self._store, self._path, self._offset, self._end = store, path, offset, end
+        self._held = memoryview(b"")
+
+    def fill(self, views: Sequence[memoryview]) -> None:
+        for view in views:
+            while len(view):
+                if not len(self._held):
+                    with self._store.at(self._path) as (system, name):
+                        stop = min(self._end, self._offset + _REQUEST_BYTES)
+                        self._held = memoryview(system.cat_file(name, start=self._offset, end=stop))
+                    if not len(self._held):
+                        raise self._store.cut_off(self._path, self._end)
+                    self._offset += len(self._held)
+                count = min(len(view), len(self._held))
+                view[:count] = self._held[:count]
+                view, self._held = view[count:], self._held[count:]

@@ -1,0 +1,1 @@
+"""Checking datasets, and anyone's tars."""

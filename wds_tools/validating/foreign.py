@@ -1,0 +1,128 @@
+"""Anyone's tars, with no manifest to go by."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wds_tools.errors import DataError
+from wds_tools.format.shard_writer import BLOCK
+from wds_tools.processes import map_processes, progress_bar
+from wds_tools.storage import Files, StorageOptions
+from wds_tools.storage.base import redact
+from wds_tools.units import counted, some
+from wds_tools.validating.report import RESTORE, Fault, Report
+from wds_tools.validating.shard import ShardScan, scan_shard
+from wds_tools.validating.values import TypeCensus
+
+Fields = tuple[str, ...]
+
+
+@dataclass
+class Survey:
+    """What is learnt of a set of tars, or of one."""
+
+    sizes: list[int] = field(default_factory=list)
+    keys: dict[str, Any] = field(default_factory=dict)  # shard -> Arrow array
+    fields: Counter[Fields] = field(default_factory=Counter)
+    first_with: dict[Fields, tuple[str, str]] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    census: TypeCensus = field(default_factory=TypeCensus)
+
+    @classmethod
+    def of(cls, scan: ShardScan, shown: str) -> "Survey":
+        survey = cls(sizes=[scan.size], faults=scan.faults, census=scan.census)
+        survey.keys[shown] = pa.array([sample.key for sample in scan.samples], pa.large_string())
+        for sample in scan.samples:
+            survey.fields[names := tuple(sorted(sample.tensors))] += 1
+            survey.first_with.setdefault(names, (shown, sample.key))
+        if scan.whole and not scan.samples:
+            survey.faults.append(Fault(shown, None, "the tar holds no sample", "Leave it out.", True))
+        return survey
+
+    def add(self, other: "Survey") -> None:
+        self.sizes += other.sizes
+        self.keys |= other.keys
+        self.fields += other.fields
+        self.first_with = other.first_with | self.first_with
+        self.faults += other.faults
+        self.census.merge(other.census)
+
+    def faults_between_samples(self) -> Iterator[Fault]:
+        yield from repeated_keys({shard: pc.unique(keys) for shard, keys in self.keys.items()})
+        total, used = self.fields.total(), Counter[str]()
+        for names, count in self.fields.items():
+            used.update(dict.fromkeys(names, count))
+        usual = self.fields.most_common(1)[0][0] if total else ()
+        for names, count in self.fields.items():
+            # `c_1.5-3.json` beside `c_1.7-4.json`, as opposed to a `left.jpg` and `right.jpg` that most samples have.
+            dotted = [name for name in names if "." in name and (2 * used[name] <= total or _is_number_tail(name))]
+            extensions = [name.rpartition(".")[2] for name in names if name in dotted or "." not in name]
+            if len(set(extensions)) < len(extensions) and (len(dotted) > 1 or any(map(_is_number_tail, dotted))):
+                problem = f"dots in names have merged different samples into one, with the members {some(names)}"
+                yield Fault(
+                    *self.first_with[names], problem, "A key ends at its first dot: rename the files without dots."
+                )
+            elif names != usual:
+                problem = f"uneven fields: {some(names)} in {counted(count, 'sample')}, "
+                problem += f"but {some(usual)} in {self.fields[usual]:,}"
+                yield Fault(*self.first_with[names], problem, "Readers must allow for missing members.", True)
+
+
+def _is_number_tail(suffix: str) -> bool:
+    middle = suffix.rpartition(".")[0]
+    return middle[:1].isdigit() and not middle.isalnum()
+
+
+def repeated_keys(keys: dict[str, Any]) -> Iterator[Fault]:
+    """`keys` holds an Arrow array for each place."""
+    counts = pc.value_counts(pa.chunked_array(list(keys.values()), pa.large_string()))
+    repeated, first = counts.field("values").filter(pc.greater(counts.field("counts"), 1)), {}  # type: ignore[var-annotated]
+    for place, array in keys.items() if len(repeated) else ():
+        for key in array.filter(pc.is_in(array, repeated)).to_pylist():
+            if key in first:
+                yield Fault(
+                    place, key, f"the key is repeated: {first[key]} has it too", "Give each sample its own key."
+                )
+            first.setdefault(key, place)
+
+
+def _survey_one(files: Files, quick: bool, values: bool, location: str) -> Survey:
+    shown, (store, path) = redact(location), files.locate(location)
+    if not quick:
+        return Survey.of(scan_shard(store, path, shown, None, values=values), shown)
+    try:
+        size = store.size(path)
+        zipped = size >= 2 and store.read_range(path, 0, 2) == b"\x1f\x8b"
+        if zipped:
+            return Survey([size], faults=[Fault(shown, None, "a gzip file has no end to check", "Drop --quick.", True)])
+        if size % BLOCK or size < 2 * BLOCK or any(store.read_range(path, size - 2 * BLOCK, 2 * BLOCK)):
+            return Survey([size], faults=[Fault(shown, None, "the tar has no end marker, so it is cut off", RESTORE)])
+    except DataError as error:
+        return Survey(faults=[Fault(shown, None, str(error))])
+    return Survey([size])
+
+
+def survey_tars(
+    locations: Sequence[str], options: StorageOptions, *, quick: bool, values: bool, workers: int, progress: bool
+) -> Survey:
+    survey, found = Survey(), {}
+    with progress_bar("read", len(locations), progress, " shards") as bar:
+        for location, each in map_processes(partial(_survey_one, Files(options), quick, values), locations, workers):
+            found[location] = each
+            bar.update()
+    for location in locations:
+        survey.add(found[location])
+    return survey
+
+
+def check_tars(
+    report: Report, locations: Sequence[str], options: StorageOptions, *, values: bool, **settings: Any
+) -> None:
+    survey = survey_tars(locations, options, values=values, **settings)
+    report.shards, report.samples, report.size = len(locations), survey.fields.total(), sum(survey.sizes)
+    report.faults += [*survey.faults, *survey.faults_between_samples(), *(survey.census.oddities() if values else ())]

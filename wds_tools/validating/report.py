@@ -1,0 +1,75 @@
+"""What a validation found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from wds_tools.errors import DataError
+from wds_tools.units import counted, show_size
+
+RESTORE = "Copy the shard again, or convert again."
+REBUILD = "Rebuild the index with: shardify index DATASET"
+
+
+def printable(text: str) -> str:
+    """Names from a tar must not be able to steer a terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+@dataclass(frozen=True)
+class Fault:
+    shard: str | None
+    key: str | None
+    problem: str
+    remedy: str = ""
+    warning: bool = False
+
+    def __str__(self) -> str:
+        where = ", ".join(filter(None, [self.shard, self.key and f"key {self.key}"]))
+        return printable(f"{where + ': ' if where else ''}{self.problem.rstrip('.')}. {self.remedy}".strip())
+
+
+@dataclass
+class Report:
+    """`str()` of it is what the command prints."""
+
+    target: str
+    checked: str
+    shards: int = 0
+    samples: int = 0
+    size: int = 0
+    faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[Fault]:
+        return [fault for fault in self.faults if not fault.warning]
+
+    @property
+    def warnings(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.warning]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(faults: list[Fault]) -> list[dict[str, Any]]:
+            return [{name: value for name, value in asdict(each).items() if name != "warning"} for each in faults]
+
+        counts = {name: getattr(self, name) for name in ("target", "ok", "checked", "shards", "samples", "size")}
+        return counts | {"errors": plain(self.errors), "warnings": plain(self.warnings)}
+
+    def __str__(self) -> str:
+        lines = [f"error: {each}" for each in self.errors] + [f"warning: {each}" for each in self.warnings]
+        held = f"{counted(self.shards, 'shard')}, {counted(self.samples, 'sample')}, {show_size(self.size)}"
+        found = f"{counted(len(self.errors), 'error')}, {counted(len(self.warnings), 'warning')}"
+        return "\n".join(
+            [*lines, f"{'OK' if self.ok else 'FAILED'}: {self.target}: {held}; {found}. Checked {self.checked}."]
+        )
+
+
+class InvalidError(DataError):
+    """A validation found errors. `report` has them all."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

@@ -1,0 +1,74 @@
+"""`validate`: choosing the checks for a target."""
+
+import os
+from typing import Any
+
+from wds_tools.dataset import Dataset
+from wds_tools.errors import DataError
+from wds_tools.format.manifest import ADOPTED
+from wds_tools.processes import usable_cores
+from wds_tools.storage import Location, StorageOptions
+from wds_tools.storage.base import redact
+from wds_tools.targets import open_target
+from wds_tools.units import require_integer
+from wds_tools.validating.against import source_faults
+from wds_tools.validating.contents import content_faults
+from wds_tools.validating.foreign import check_tars
+from wds_tools.validating.report import Fault, InvalidError, Report
+from wds_tools.validating.structure import extra_shards, index_faults, size_faults
+
+
+def validate(
+    target: Location,
+    *,
+    quick: bool = False,
+    values: bool = False,
+    against: Any = None,
+    workers: int | None = None,
+    progress: bool = True,
+    storage_options: StorageOptions = None,
+) -> Report:
+    """Do what `shardify validate` does. If there are errors, raises a DataError whose `report` lists them all."""
+    if quick and (values or against is not None):
+        raise ValueError("--quick reads no tensors, so it cannot go with --values or --against.")
+    require_integer("--workers", 1 if workers is None else workers, 1)
+    checked = "sizes and structure only" if quick else "every byte"
+    checked += ", and values" * values + ", and against the source" * (against is not None)
+    report = Report(redact(os.fspath(target)), checked)
+    settings: dict[str, Any] = {"values": values, "workers": workers or min(usable_cores(), 32), "progress": progress}
+    try:
+        found = open_target(target, storage_options)
+        if against is not None and (not isinstance(found, Dataset) or found.layout == ADOPTED):
+            raise ValueError("--against needs a dataset that shardify converted.")
+        if isinstance(found, Dataset):
+            _check_dataset(report, found, quick, settings)
+            if against is not None:
+                report.faults += source_faults(found, against, storage_options, workers=workers, progress=progress)
+        else:
+            report.checked = (
+                "end markers only" if quick else "structure (these tars have no checksums)" + ", and values" * values
+            )
+            check_tars(report, found, storage_options, quick=quick, **settings)
+    except DataError as error:
+        report.faults.append(Fault(None, None, str(error)))
+    report.faults = list(dict.fromkeys(report.faults))
+    if not report.ok:
+        raise InvalidError(report)
+    return report
+
+
+def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict[str, Any]) -> None:
+    tables = {}
+    for name, info in dataset.manifest.tables.items():
+        report.shards, report.samples, report.size = (
+            report.shards + len(info.shards),
+            report.samples + info.samples,
+            report.size + info.size,
+        )
+        try:
+            tables[name] = dataset.table(name)
+        except DataError as error:
+            report.faults.append(Fault(None, None, str(error)))
+    report.faults += [*size_faults(dataset), *extra_shards(dataset), *index_faults(dataset, tables)]
+    if not quick:
+        report.faults += content_faults(dataset, set(tables), **settings)

@@ -1,0 +1,138 @@
+"""Checks of our datasets that need only the manifest, the index and the sizes of files."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wds_tools.dataset import Dataset
+from wds_tools.errors import DataError
+from wds_tools.format.manifest import ADOPTED, StoredFile, shard_path
+from wds_tools.processes import map_threads
+from wds_tools.table import Table
+from wds_tools.units import counted, some
+from wds_tools.validating.foreign import repeated_keys
+from wds_tools.validating.report import REBUILD, RESTORE, Fault
+
+_AGAIN = "Convert again."
+
+
+def size_faults(dataset: Dataset) -> Iterator[Fault]:
+    def check(shard: StoredFile) -> Fault | None:
+        store, path = dataset.locate(shard.path)
+        try:
+            size = store.size(path)
+        except DataError as error:
+            return Fault(shard.path, None, str(error))
+        problem = f"it has {size:,} bytes, not the {shard.size:,} in dataset.json: it is cut off, or another file"
+        return None if size == shard.size else Fault(shard.path, None, problem, RESTORE)
+
+    shards = [shard for table in dataset.manifest.tables.values() for shard in table.shards]
+    return filter(None, map_threads(check, shards))
+
+
+def extra_shards(dataset: Dataset) -> Iterator[Fault]:
+    manifest = dataset.manifest
+    if manifest.layout == ADOPTED:
+        return
+    try:
+        paths = list(dataset.store.list())
+    except (ValueError, DataError):  # a store that cannot be listed is asked for the next number
+        following = (shard_path(name, len(table.shards)) for name, table in manifest.tables.items())
+        paths = [path for path in following if _is_there(dataset, path)]
+    for path in sorted(set(paths) - {file.path for file in manifest.own_files()}):
+        folder, _, name = path.rpartition("/")
+        if name.endswith(".tar") and not name.startswith(".") and (folder in manifest.tables or name[:-4].isdigit()):
+            problem = "this shard is extra: dataset.json does not list it, but readers that glob will take it"
+            yield Fault(path, None, problem, "Remove it, or finish the --append that wrote it.")
+
+
+def _is_there(dataset: Dataset, path: str) -> bool:
+    try:
+        return dataset.store.exists(path)
+    except DataError:  # without the right to list, S3 answers 403 for a missing file
+        return False
+
+
+def _at(table: Table, sample: Any) -> tuple[str, str]:
+    return table.info.shards[table.shard[sample]].path, table.array("key")[int(sample)].as_py()
+
+
+def index_faults(dataset: Dataset, tables: dict[str, Table]) -> Iterator[Fault]:
+    for table in tables.values():
+        yield from _span_faults(table)
+        yield from _reference_faults(table, dataset, tables)
+    if dataset.layout != ADOPTED:
+        yield from repeated_keys({table.info.index[0].path: table.array("key") for table in tables.values()})
+    for one, other in combinations([tables[name] for name in dataset.splits if name in tables], 2):
+        yield from _leaks(one, other)
+
+
+def _span_faults(table: Table) -> Iterator[Fault]:
+    counts = [shard.samples for shard in table.info.shards]
+    if (np.diff(table.shard) < 0).any() or np.bincount(table.shard, minlength=len(counts)).tolist() != counts:
+        yield Fault(
+            table.info.index[0].path, None, "the index and dataset.json disagree on the shards' samples", REBUILD
+        )
+    start, stop, clips = table.start, table.stop, table.array("clip")
+    same_clip = np.asarray(pc.equal(clips[1:], clips[:-1])) & (table.shard[1:] == table.shard[:-1])
+    for sample in np.flatnonzero((start[1:] != 0) & ~(same_clip & (start[1:] == stop[:-1]))) + 1:
+        before = stop[sample - 1] if same_clip[sample - 1] else 0
+        problem = f"the clip's spans have {'a gap' if before < start[sample] else 'an overlap'}"
+        yield Fault(
+            *_at(table, sample), f"{problem}: this one starts at {start[sample]}, after one ending at {before}", _AGAIN
+        )
+    for sample in np.flatnonzero(stop <= start):
+        yield Fault(*_at(table, sample), "the span is empty", _AGAIN)
+
+
+def references(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each shared row that a column names, and the clip that names it."""
+    rows = np.arange(len(table))
+    values = table.column(column, rows)
+    while pa.types.is_large_list(values.type):
+        rows, values = rows[np.asarray(pc.list_parent_indices(values))], pc.list_flatten(values)
+    if not pa.types.is_integer(values.type):
+        return rows[:0], rows[:0]
+    return np.asarray(values.drop_null()), rows[np.asarray(values.is_valid())]
+
+
+def _reference_faults(table: Table, dataset: Dataset, tables: dict[str, Table]) -> Iterator[Fault]:
+    for column, target in table.info.references.items():
+        if target in tables or not dataset.has_table(target):
+            (numbers, rows), count = references(table, column), len(tables[target]) if target in tables else 0
+            for place in np.flatnonzero((numbers < 0) | (numbers >= count)):
+                problem = f"{column} refers to row {numbers[place]} of {target}, which has {counted(count, 'row')}"
+                yield Fault(*_at(table, table.first[rows[place]]), problem, _AGAIN)
+
+
+def _contents(table: Table, ids: Any) -> dict[tuple[Any, ...], int]:
+    """The first sample of each clip with one of `ids`, by its id and checksums."""
+    samples = table.first[table.rows_where("clip", lambda clips: pc.is_in(clips, ids))].tolist()
+    stored = {name: table.stored(name) for name in sorted(table.tensors)}
+    return {
+        (
+            table.array("clip")[sample].as_py(),
+            *(each.checksum[sample] for each in stored.values() if each.size[sample]),
+        ): sample
+        for sample in samples
+    }
+
+
+def _leaks(one: Table, other: Table) -> Iterator[Fault]:
+    ids = pc.unique(other.array("clip").filter(pc.is_in(other.array("clip"), one.array("clip"))))
+    if not len(ids):
+        return
+    theirs, namesakes = _contents(one, ids), []
+    for content, sample in _contents(other, ids).items():
+        if content in theirs and len(content) > 1:
+            problem = f"clip {content[0]} is in two splits: {one.name} and {other.name}"
+            yield Fault(*_at(other, sample), problem, "Take it out of one in the source, and convert again.")
+        else:
+            namesakes.append(content[0])
+    if namesakes:
+        problem = f"{one.name} and {other.name} both have the ids {some(namesakes, 5)}, with other content"
+        yield Fault(None, None, problem, "Check that they are different recordings.", True)
