@@ -1,0 +1,34 @@
+"""Bytes in motion: batches from a wds-tools dataset, in one order on any number of ranks and workers."""
+
+from loaders import flow
+from loaders.dataset import ShardDataset
+from loaders.decoding import decode
+from loaders.device import to_device
+from loaders.fields import Field
+from loaders.loader import Loader
+from loaders.mix import Mix
+from loaders.recipes.audio_text import AudioText
+from loaders.recipes.base import Examples, Recipe
+from loaders.recipes.latent_blocks import LatentBlocks
+from loaders.recipes.stream_spans import StreamSpans
+from loaders.recipes.teacher_latents import TeacherLatents
+from loaders.recipes.tensor_rows import TensorRows
+from loaders.recipes.windows import Windows
+
+__all__ = [
+    "AudioText",
+    "Examples",
+    "Field",
+    "LatentBlocks",
+    "Loader",
+    "Mix",
+    "Recipe",
+    "ShardDataset",
+    "StreamSpans",
+    "TeacherLatents",
+    "TensorRows",
+    "Windows",
+    "decode",
+    "flow",
+    "to_device",
+]

@@ -1,0 +1,25 @@
+"""One recipe for each layout."""
+
+from collections.abc import Callable
+
+from loaders.recipes.audio_text import AudioText
+from loaders.recipes.base import Recipe
+from loaders.recipes.latent_blocks import LatentBlocks
+from loaders.recipes.members import Members
+from loaders.recipes.stream_spans import StreamSpans
+from loaders.recipes.teacher_latents import TeacherLatents
+from loaders.recipes.tensor_rows import TensorRows
+from loaders.recipes.windows import Windows
+
+_DEFAULTS: dict[str, Callable[[], Recipe]] = {
+    "stream-cache": StreamSpans,
+    "arrow-rows": TensorRows,
+    "latent-table": LatentBlocks,
+    "teacher-latents": TeacherLatents,
+    "audio-manifest": AudioText,
+    "adopted": Members,
+}
+
+
+def default_recipe(layout: str) -> Recipe:
+    return _DEFAULTS.get(layout, Windows)()

@@ -1,0 +1,40 @@
+"""The recipe of the teacher-latents layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders.fields import Field
+from loaders.hashing import Draws
+from loaders.recipes.base import Examples, Index, shape_codes
+from wds_tools.units import require_integer
+
+
+@dataclass(frozen=True)
+class TeacherLatents:
+    """A clip's first `frames` steps and its prompt's embedding, both as float32."""
+
+    frames: int | None = None
+
+    def __post_init__(self) -> None:
+        require_integer("frames", 1 if self.frames is None else self.frames, 1)
+
+    def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        index.require(self, "teacher-latents", columns=["prompt_idx"], tensors=["latents"])
+        return Examples(clips)
+
+    def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
+        steps = index.table.steps(examples.clip).clip(0, self.frames)
+        return [*shape_codes(index.table, "latents", examples.clip, padded=True), steps]
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        prompts = index.shared("prompts")
+        rows = np.array(index.table.column("prompt_idx", examples.clip).to_pylist(), np.int64)
+        return {
+            "latents": Field(index.table, examples.clip, "latents", stop=self.frames, dtype=torch.float32),
+            "text_embedding": Field(prompts, rows, "pos", dtype=torch.float32),
+            "prompt_idx": rows,
+            "prompt": prompts.column("prompt", rows).to_pylist(),
+        }

@@ -1,0 +1,212 @@
+"""The shardify command. It parses, calls and prints; each command imports only what it needs."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from wds_tools.errors import DataError
+
+__all__ = ["main"]
+
+Options = dict[str, Any]
+
+
+def _convert(options: Options) -> object:
+    from wds_tools.converting.run import convert
+
+    return convert(**options)
+
+
+def _commit(options: Options) -> object:
+    from wds_tools.converting.commit import commit
+
+    return commit(**options)
+
+
+def _validate(options: Options) -> object:
+    from wds_tools.validating.run import InvalidError, validate
+
+    as_json = options.pop("json")
+    try:
+        report = validate(**options)
+    except InvalidError as invalid:
+        report = invalid.report
+    print(json.dumps(report.to_json(), indent=1) if as_json else report)
+    return 0 if report.ok else 1
+
+
+def _inspect(options: Options) -> object:
+    from wds_tools.inspecting.run import inspect
+
+    return inspect(as_json=options.pop("json"), **options)
+
+
+def _index(options: Options) -> object:
+    from wds_tools.indexing import index
+
+    return index(**options)
+
+
+def _copy(options: Options) -> object:
+    from wds_tools.copying import copy_dataset
+
+    return copy_dataset(**options)
+
+
+def _from_loaders(name: str) -> Callable[[Options], object]:
+    def run(options: Options) -> object:
+        try:
+            module = importlib.import_module(f"loaders.{name}")
+        except ModuleNotFoundError as error:
+            if error.name != f"loaders.{name}":
+                raise
+            raise ValueError("Another module named loaders hides ours. Take its folder off PYTHONPATH.") from None
+        return getattr(module, name)(**options)
+
+    return run
+
+
+def _add_layout_options(parser: argparse.ArgumentParser) -> None:
+    from wds_tools.sources import LAYOUTS, flag, options_of
+
+    parser.add_argument("--layout", metavar="NAME", help=f"{', '.join(LAYOUTS)} (default: detected)")
+    added = set()
+    for layout, source in LAYOUTS.items():
+        group = parser.add_argument_group(f"options of {layout}")
+        for name, field in options_of(source).items():
+            if name in added:
+                group.description = f"also {flag(name)}, as above"
+                continue
+            added.add(name)
+            about = field.metadata
+            default = "" if field.default in (None, ()) else f" (default: {field.default})"
+            action = "append" if about.get("repeated") else "store"
+            group.add_argument(
+                flag(name), action=action, type=about["parse"], metavar=about["metavar"], help=about["about"] + default
+            )
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    def settings(about: str, example: str) -> dict[str, Any]:
+        shape = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+        return {"description": about, "epilog": f"example:\n  shardify {example}", **shape}
+
+    about = "Turn latents into WebDataset shards, and check them. A location is a path or a URL."
+    parser = argparse.ArgumentParser(
+        "shardify", **settings(f"{about}\nExit 0: fine. 1: the data or the store is at fault. 2: the call is.", "demo")
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Options], object], about: str, example: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, **settings(about, f"{name} {example}"))
+        added.set_defaults(run=run)
+        return added
+
+    convert = command(
+        "convert",
+        _convert,
+        "Write a source as shards. Run it again to go on after a crash.",
+        "train_cache s3://bucket/latents",
+    )
+    add = convert.add_argument
+    add("source", metavar="SOURCE", help="a folder, or for audio a manifest")
+    add("dest", metavar="DEST", help="a new folder or URL")
+    add("--shard-size", metavar="SIZE", help="the size to aim for (default: 512MB)")
+    add("--span", type=int, metavar="N", help="steps of the main tensor in a sample (default: the layout's choice)")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core, as far as memory allows)")
+    add("--skip-bad", action="store_true", help="leave out and list clips whose data is at fault")
+    add("--append", action="store_true", help="add the clips that the dataset at DEST lacks")
+    add("--overwrite", action="store_true", help="replace the dataset at DEST; other files there stay")
+    add("--dry-run", action="store_true", help="print the plan and write nothing")
+    add("--ray", metavar="ADDRESS", help="run the tasks on Ray: auto, HOST:PORT, or local to start one")
+    add("--part", metavar="I/N", help="write one share of N, counted from 0 or 1; then run commit")
+    if chosen == "convert":
+        _add_layout_options(convert)
+
+    add = command(
+        "commit", _commit, "Finish a conversion after every --part has run.", "s3://bucket/latents"
+    ).add_argument
+    add("dest", metavar="DEST")
+
+    target = {"metavar": "TARGET", "help": "a dataset, a tar, a folder of tars, a glob or a brace pattern"}
+    add = command(
+        "validate", _validate, "Check a dataset, or anyone's tars.", "latents --values --against train_cache"
+    ).add_argument
+    add("target", **target)  # type: ignore[arg-type]
+    add("--quick", action="store_true", help="use sizes and the index only")
+    add("--values", action="store_true", help="also find NaN, Inf, all-zero tensors and odd shapes")
+    add("--against", metavar="SOURCE", help="also prove that every tensor equals the source's")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core)")
+    add("--json", action="store_true", help="print the report as JSON")
+
+    add = command(
+        "inspect", _inspect, "Show what a dataset, or one sample, holds.", "latents --html latents.html"
+    ).add_argument
+    add("target", **target)  # type: ignore[arg-type]
+    add("key", metavar="KEY", nargs="?", help="a sample's key, or a clip's id")
+    add("--json", action="store_true", help="print JSON")
+    add("--html", metavar="FILE", help="also write a page with charts and pictures")
+
+    add = command(
+        "index", _index, "Adopt tars where they lie, or rebuild a dataset's index.", "'shard-{000..099}.tar' adopted"
+    ).add_argument
+    add("tars", metavar="TARS", help="a folder, a glob or a brace pattern; or a dataset")
+    add("dest", metavar="DEST", nargs="?", help="where the index of adopted tars goes")
+    add("--overwrite", action="store_true", help="replace the dataset at DEST")
+
+    add = command(
+        "copy", _copy, "Upload or download a dataset, checked and resumable.", "latents s3://bucket/latents"
+    ).add_argument
+    add("location", metavar="DATASET")
+    add("dest", metavar="DEST")
+    add("--overwrite", action="store_true", help="replace the dataset at DEST")
+
+    add = command(
+        "bench",
+        _from_loaders("bench"),
+        "Measure how fast this machine loads a dataset, stage by stage.",
+        "latents --batch-size 4",
+    ).add_argument
+    add("location", metavar="DATASET")
+    add("--split", help="(default: the first)")
+    add("--batch-size", type=int, default=1, metavar="N", help="(default: 1)")
+    add("--workers", type=int, default=0, metavar="N", help="DataLoader workers (default: 0)")
+    add("--device", help="such as cuda (default: none)")
+    add("--seconds", type=float, default=2.0, metavar="S", help="time for each stage (default: 2)")
+
+    add = command(
+        "demo", _from_loaders("demo"), "Make a small source, convert it, validate it and load it.", "playground"
+    ).add_argument
+    add("folder", metavar="DIR", nargs="?", help="a new folder to keep the files in (default: a temporary one)")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = vars(_parser(next(iter(arguments), None)).parse_args(arguments))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        result = options.pop("run")(options)
+        if not isinstance(result, int):
+            print(result, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (DataError, OSError, ValueError) as error:
+        print(f"shardify: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        print("shardify: stopped. Run the same command again to go on.", file=sys.stderr)
+        return 130
+    return result if isinstance(result, int) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
