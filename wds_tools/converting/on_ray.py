@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
+from unittest import mock
 
 from wds_tools.converting.plan import Task
 from wds_tools.errors import DataError, StoreError, import_extra
@@ -20,11 +21,7 @@ def map_ray(write: Callable[[Task], None], tasks: Sequence[Task], address: str, 
     ray = import_extra("ray", "ray")
     ours = not ray.is_initialized()
     if ours:
-        local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **(local if address == "local" else {}))
-        except (ConnectionError, RuntimeError) as error:
-            raise StoreError(f"Ray at {address} cannot be reached: {error}") from None
+        _connect(ray, address, workers)
     running: dict[Any, Task] = {}
     try:
         remote, shared, waiting = ray.remote(_run), ray.put(write), iter(tasks)
@@ -43,6 +40,16 @@ def map_ray(write: Callable[[Task], None], tasks: Sequence[Task], address: str, 
             ray.cancel(each, force=True)
         if ours:
             ray.shutdown()
+
+
+def _connect(ray: Any, address: str, workers: int) -> None:
+    local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    try:
+        # Even without a dashboard Ray starts its API server, which asks each cloud's metadata address where it is.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **(local if address == "local" else {}))
+    except (ConnectionError, RuntimeError) as error:
+        raise StoreError(f"Ray at {address} cannot be reached: {error}") from None
 
 
 def _run(write: Callable[[Task], None], task: Task) -> Exception | None:

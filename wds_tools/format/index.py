@@ -99,7 +99,10 @@ def join_rows(parts: Sequence[Any], columns: Columns, *, dictionaries: bool = Fa
 
     def column(part: Any, field: Any) -> Any:
         if part.schema.get_field_index(field.name) >= 0:
-            return part[field.name].cast(field.type)
+            values = part[field.name]
+            if values.type != field.type and pa.types.is_nested(values.type):  # Arrow miscasts lists of nulls
+                return pa.array(values.to_pylist(), field.type)
+            return values if values.type == field.type else values.cast(field.type)
         if is_repetitive(field.name):
             return pa.repeat("", len(part)).cast(field.type)
         return pa.repeat(pa.scalar(0, field.type), len(part))

@@ -26,7 +26,8 @@ h2 small, .quiet { color: #5b6572; font-weight: normal; font-size: 14px } h3 { f
 table { width: 100%; border-collapse: collapse; font-size: 13px } td { padding: 1px 4px; white-space: nowrap }
 td.bar { width: 100% } td.bar div { background: #2166ac; height: 11px; min-width: 1px }
 td.count { text-align: right }
-figure { margin: 1.2em 0 } figcaption { overflow-wrap: anywhere } pre { background: #f2f4f7; padding: 1em; overflow: auto }
+figure { margin: 1.2em 0 } figcaption { overflow-wrap: anywhere }
+pre { background: #f2f4f7; padding: 1em; overflow: auto }
 img { image-rendering: pixelated; height: 170px; max-width: 100%; object-fit: contain; object-position: left }
 """
 

@@ -1,0 +1,279 @@
+"""Each reader's way of writing and loading a workload. `load` returns what is iterated once an epoch."""
+
+import io
+import os
+import queue
+import random
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import webdataset as wds
+from torch.utils.data import DataLoader, Dataset
+
+import loaders
+import wds_tools
+from benchmarks.workloads import Blocks, Record, Workload
+
+SHARD_BYTES = 64 << 20  # the peers' usual size; ours keeps its default
+
+
+@dataclass
+class Case:
+    workload: Workload
+    location: str
+    workers: int
+    scratch: Path
+
+    @property
+    def remote(self) -> bool:
+        return self.location.startswith("s3://")
+
+    @property
+    def loader_options(self) -> dict[str, Any]:
+        return {"num_workers": self.workers, "persistent_workers": bool(self.workers)}
+
+    @property
+    def batching(self) -> dict[str, Any]:
+        return {"batch_size": self.workload.batch_size, "collate_fn": self.workload.finish, **self.loader_options}
+
+    def cache(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch)
+
+
+def _records(workload: Workload) -> Iterator[Record]:
+    return map(workload.record, range(len(workload)))
+
+
+class Reader:
+    stores_like: str | None = None  # another reader whose files it loads
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        raise NotImplementedError
+
+    def load(self, case: Case) -> Iterable[Any]:
+        raise NotImplementedError
+
+
+class Ours(Reader):
+    def write(self, workload: Workload, folder: Path) -> None:
+        wds_tools.convert(workload.source, folder, progress=False, **workload.options)
+
+    def load(self, case: Case) -> Iterable[Any]:
+        return loaders.Loader(
+            loaders.ShardDataset(case.location, batch_size=case.workload.batch_size), num_workers=case.workers
+        )
+
+
+class OursStock(Reader):
+    stores_like = "ours"
+
+    def load(self, case: Case) -> Iterable[Any]:
+        dataset = loaders.ShardDataset(case.location, batch_size=case.workload.batch_size)
+        loader = wds.WebLoader(dataset, batch_size=None, **case.loader_options)
+
+        class Epochs:
+            epoch = 0
+
+            def __iter__(self) -> Iterator[Any]:
+                self.epoch += 1
+                dataset.set_epoch(self.epoch)
+                return iter(loader)
+
+        return Epochs()
+
+
+class Plain(Reader):
+    stores_like = "source"
+
+    def load(self, case: Case) -> Iterable[Any]:
+        return DataLoader(case.workload, shuffle=True, **case.batching)
+
+
+class Ceiling(Reader):
+    """Bare preadv on every core into reused buffers: a batch's worth of bytes, unchecked and unassembled."""
+
+    stores_like = "ours"
+
+    def load(self, case: Case) -> Iterable[Any]:
+        batch = next(iter(loaders.ShardDataset(case.location, batch_size=case.workload.batch_size)))
+        self._size = sum(getattr(value, "nbytes", 0) for value in batch.values())
+        self._count = len(case.workload) // case.workload.batch_size
+        files = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in Path(case.location).rglob("*.tar")]
+        self._places = [(fd, offset) for fd, size in files for offset in range(0, size - self._size, self._size)]
+        self._threads = len(os.sched_getaffinity(0))
+        self._buffers = [np.ones(self._size, np.uint8) for _ in range(self._threads + 1)]
+        return self
+
+    def __iter__(self) -> Iterator[Record]:
+        random.shuffle(self._places)
+        places, free, full = iter((self._places * self._count)[: self._count]), queue.SimpleQueue(), queue.SimpleQueue()
+
+        def read() -> None:
+            for fd, offset in places:
+                os.preadv(fd, [buffer := free.get()], offset)
+                full.put(buffer)
+
+        for buffer in self._buffers:
+            free.put(buffer)
+        for _ in range(self._threads):
+            threading.Thread(target=read, daemon=True).start()
+        for _ in range(self._count):
+            yield {"bytes": (buffer := full.get())}
+            free.put(buffer)
+
+
+def _from_tar(sample: Record) -> Record:
+    """npy members as views of their bytes, which is quicker than the stock decoder's copy."""
+    record = {}
+    for member, data in sample.items():
+        name, _, kind = member.partition(".")
+        if kind == "npy":
+            np.lib.format.read_magic(file := io.BytesIO(data))
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            record[name] = np.frombuffer(data, dtype, offset=file.tell()).reshape(shape)
+        elif kind:
+            record[name] = int(data) if kind == "cls" else data
+    return record
+
+
+class WebDataset(Reader):
+    def write(self, workload: Workload, folder: Path) -> None:
+        folder.mkdir()
+        kinds = {np.ndarray: "npy", int: "cls", bytes: "bin"}
+        with wds.ShardWriter(f"{folder}/%06d.tar", maxsize=SHARD_BYTES, verbose=0) as writer:
+            for number, record in enumerate(_records(workload)):
+                writer.write(
+                    {"__key__": str(number)} | {f"{name}.{kinds[type(each)]}": each for name, each in record.items()}
+                )
+
+    def load(self, case: Case) -> Iterable[Any]:
+        names = sorted(path.name for path in (case.scratch.parent / "webdataset").glob("*.tar"))
+        base = case.location.replace("s3:/", os.environ.get("AWS_ENDPOINT_URL", ""))  # the bucket is public
+        dataset = wds.WebDataset([f"{base}/{name}" for name in names], shardshuffle=len(names))
+        # A small shuffle buffer, which favours it: a real run would hold far more.
+        dataset = dataset.shuffle(4 * case.workload.batch_size).map(_from_tar)
+        dataset = dataset.batched(case.workload.batch_size, collation_fn=case.workload.finish)
+        return wds.WebLoader(dataset, batch_size=None, **case.loader_options)
+
+
+class Mosaic(Reader):
+    def write(self, workload: Workload, folder: Path) -> None:
+        from streaming import MDSWriter
+
+        kinds = {np.ndarray: "ndarray", int: "int", bytes: "bytes"}
+        columns = {name: kinds[type(value)] for name, value in workload.record(0).items()}
+        with MDSWriter(out=str(folder), columns=columns, size_limit=SHARD_BYTES) as writer:
+            for record in _records(workload):
+                writer.write(record)
+
+    def load(self, case: Case) -> Iterable[Any]:
+        from streaming import StreamingDataset
+
+        where = {"remote": case.location, "local": case.cache()} if case.remote else {"local": case.location}
+        dataset = StreamingDataset(**where, shuffle=True, batch_size=case.workload.batch_size)
+        return DataLoader(dataset, **case.batching)
+
+
+class LitData(Reader):
+    def write(self, workload: Workload, folder: Path, records: Any = None, **options: Any) -> None:
+        from litdata.streaming.cache import Cache
+
+        folder.mkdir()
+        cache = Cache(str(folder), chunk_bytes=SHARD_BYTES, **options)  # the writer behind optimize()
+        for number, record in enumerate(records or _records(workload)):
+            cache[number] = record
+        cache.done()
+        cache.merge()
+
+    def load(self, case: Case) -> Iterable[Any]:
+        from litdata import StreamingDataLoader, StreamingDataset
+
+        dataset = StreamingDataset(case.location, cache_dir=case.cache() if case.remote else None, shuffle=True)
+        # Its loader goes through an epoch's set-up in new workers.
+        return StreamingDataLoader(dataset, **case.batching | {"persistent_workers": False})
+
+
+class LitDataWindows(LitData):
+    """Reads only a block's four steps, so time is stored first."""
+
+    def write(self, workload: Workload, folder: Path, records: Any = None, **options: Any) -> None:
+        from litdata import TemporalArrayLoader
+
+        records = ({"latents": np.ascontiguousarray(each["latents"].swapaxes(0, 1))} for each in _records(workload))
+        super().write(workload, folder, records, item_loader=TemporalArrayLoader())
+
+    def load(self, case: Case) -> Iterable[Any]:
+        from litdata import StreamingDataset, TemporalArrayLoader
+
+        class Windows(Dataset[Record]):
+            stored = None
+
+            def __len__(self) -> int:
+                return len(case.workload)
+
+            def __getitem__(self, number: int) -> Record:
+                if self.stored is None:
+                    self.stored = StreamingDataset(case.location, item_loader=TemporalArrayLoader())
+                window = self.stored.read_window(number, 3 * random.randrange(3), 4)["latents"]
+                return {"latents": window.swapaxes(0, 1), "caption": number % Blocks.captions}
+
+        return DataLoader(Windows(), shuffle=True, **case.batching)
+
+
+class Energon(Reader):
+    def write(self, workload: Workload, folder: Path) -> None:
+        from megatron.energon.flavors import BaseWebdatasetFactory
+
+        WebDataset().write(workload, folder)
+        names = sorted(path.name for path in folder.glob("*.tar"))
+        BaseWebdatasetFactory.prepare_dataset(folder, names, split_parts_ratio=[("train", 1.0)], workers=2)
+        (folder / ".nv-meta/dataset.yaml").write_text("__module__: megatron.energon\n__class__: CrudeWebdataset\n")
+
+    def load(self, case: Case) -> Iterable[Any]:
+        from megatron import energon
+
+        @energon.edataclass
+        class Cooked(energon.Sample):
+            record: Record
+
+        @energon.stateless
+        def cook(sample: Record) -> Cooked:
+            return Cooked(**energon.basic_sample_keys(sample), record=_from_tar(sample))
+
+        class Encoder(energon.TaskEncoder):
+            cookers, decoder = [energon.Cooker(cook)], None
+
+            def batch(self, samples: list[Cooked]) -> Record:
+                return case.workload.finish([sample.record for sample in samples])
+
+        dataset = energon.get_train_dataset(
+            case.location.replace("s3://bench/", "msc://bench/"),
+            batch_size=case.workload.batch_size,
+            shuffle_buffer_size=4 * case.workload.batch_size,
+            max_samples_per_sequence=None,
+            task_encoder=Encoder(),
+            worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=case.workers),
+        )
+        endless = iter(energon.get_loader(dataset))
+
+        class Epochs:
+            def __iter__(self) -> Iterator[Any]:
+                return islice(endless, len(case.workload) // case.workload.batch_size)
+
+        return Epochs()
+
+
+PEERS: dict[str, Reader] = {
+    "webdataset": WebDataset(),
+    "mosaic": Mosaic(),
+    "litdata": LitData(),
+    "litdata-windows": LitDataWindows(),
+    "energon": Energon(),
+}
+READERS = {"ours": Ours(), "ours-stock": OursStock(), "plain": Plain(), "ceiling": Ceiling(), **PEERS}

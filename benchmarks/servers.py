@@ -1,0 +1,125 @@
+"""An S3 server on loopback, for benchmarks and tests, and a relay that adds latency."""
+
+import fcntl
+import multiprocessing
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import boto3
+
+KEY, SECRET = "loopback-key", "loopback-secret"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def s3_environment(endpoint: str) -> dict[str, str]:
+    """Dummy keys and a loopback endpoint, so that no client can find its way to a real cloud."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "S3_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1,localhost",
+        "NO_PROXY": "127.0.0.1,localhost",
+    }
+
+
+def s3_client(endpoint: str) -> Any:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    return boto3.client("s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET)
+
+
+@contextmanager
+def s3_server() -> Iterator[str]:
+    """The endpoint of a MinIO if one is on PATH, and otherwise of moto's server."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+        if shutil.which("minio"):
+            command = ["minio", "server", f"{folder}/data", "--address", f"127.0.0.1:{port}"]
+            command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", f"{folder}/certs"]
+        settings = {
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        }
+        settings |= {"MINIO_CALLHOME_ENABLE": "off", "MINIO_API_REQUESTS_MAX": "1024"}
+        server = subprocess.Popen(
+            command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        try:
+            endpoint, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 60
+            while True:
+                try:
+                    s3_client(endpoint).list_buckets()
+                    break
+                except Exception:
+                    if time.monotonic() > deadline or server.poll() is not None:
+                        raise
+            yield endpoint
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _relay(listener: socket.socket, port: int, seconds: float, received: Any) -> None:
+    def requests(client: socket.socket, server: socket.socket) -> None:
+        with suppress(OSError):
+            while data := client.recv(1 << 20):
+                time.sleep(seconds if data.startswith((b"GET ", b"HEAD ")) else 0)
+                server.sendall(data)
+        with suppress(OSError):
+            server.shutdown(socket.SHUT_RDWR)
+
+    def responses(client: socket.socket, server: socket.socket) -> None:
+        out, into = os.pipe()  # spliced, so that the relay takes little of the processor from what is measured
+        with client, server, suppress(OSError):
+            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, 1 << 20)
+            while size := os.splice(server.fileno(), into, 1 << 20):
+                with received.get_lock():
+                    received.value += size
+                while size:
+                    size -= os.splice(out, client.fileno(), size)
+            client.shutdown(socket.SHUT_RDWR)
+        os.close(out)
+        os.close(into)
+
+    while True:
+        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        for end, direction in ((client, requests), (server, responses)):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=direction, args=(client, server), daemon=True).start()
+
+
+@contextmanager
+def delayed(endpoint: str, seconds: float) -> Iterator[tuple[str, Any]]:
+    """An endpoint that holds each read request back, and a counter of the bytes that it has sent back."""
+    context = multiprocessing.get_context("fork")
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+        received = context.Value("q", 0)
+        relay = context.Process(target=_relay, args=(listener, int(endpoint.rpartition(":")[2]), seconds, received))
+        relay.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", received
+        finally:
+            relay.kill()
+            relay.join()
