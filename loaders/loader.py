@@ -149,6 +149,8 @@ class Loader(wds.WebLoader):
         self._feed.start.post(*start)
         if self._seeds:
             self._seeds.manual_seed(key_of("workers", self.dataset._run(0)["seed"], *start, self.dataset._ranks()[0]))
+        if not all(worker.is_alive() for worker in getattr(loader._iterator, "_workers", ())):
+            _stop_workers(loader)
         try:
             for batch in loader:
                 yield batch
@@ -157,5 +159,12 @@ class Loader(wds.WebLoader):
                     raise ValueError("Another pass over this Loader has begun and taken its workers. Use two Loaders.")
         except (Exception, KeyboardInterrupt):
             if running[0] == this:
-                loader._iterator = None  # a worker may be dead, so the next pass starts new ones
+                _stop_workers(loader)
             raise
+
+
+def _stop_workers(loader: Any) -> None:
+    """The next pass starts new ones. Left to the garbage collector, stopping takes five seconds a worker."""
+    iterator, loader._iterator = loader._iterator, None
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()

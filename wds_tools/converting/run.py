@@ -227,7 +227,7 @@ def _write(writer: TaskWriter, tasks: Sequence[Task], workers: int, ray: str | N
     if ray:
         finished = map_ray(writer, tasks, ray, workers)
     else:
-        fork = getattr(writer.source, "fork_safe", True)
+        fork, workers = getattr(writer.source, "fork_safe", True), 1 if writer.store.one_process_only else workers
         finished = (task for task, _ in map_processes(writer, tasks, workers, fork=fork))
     with progress_bar("write", sum(task.size for task in tasks), progress) as bar:
         for task in finished:

@@ -41,6 +41,7 @@ class Store(ABC):
 
     url: str
     remote = True
+    one_process_only = False
 
     def name(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url

@@ -19,6 +19,7 @@ class FsspecStore(Store):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.url, self._options = redact(url).rstrip("/"), options
         self._full_url, self._scheme = url, url.partition("://")[0]
+        self.one_process_only = self._scheme == "memory"
         try:
             fsspec.get_filesystem_class(self._scheme)
         except (ImportError, ValueError) as error:
