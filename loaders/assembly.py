@@ -11,12 +11,12 @@ import torch
 from loaders.buffers import Pool
 from loaders.fields import Cut, Field, Shape, cut_field
 from loaders.reading import Read, Reader, merge
+from loaders.stacks import SERIAL_ELEMENTS, Stack, as_stack
 from loaders.unfinished import Mask, Packed
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, RawTensor
 
 _LOCAL_TASK_BYTES = 8 << 20
-_SERIAL_ELEMENTS = 32768  # torch's grain size: anything longer wakes a team of threads for each of ours
 
 
 def torch_dtype(dtype: Dtype) -> torch.dtype:
@@ -40,12 +40,34 @@ def _tensor(memory: np.ndarray, dtype: torch.dtype, shape: Shape) -> torch.Tenso
     return torch.frombuffer(memory, dtype=dtype).view(shape) if len(memory) else torch.empty(shape, dtype=dtype)
 
 
+def _cat_converts(stored: torch.dtype, wanted: torch.dtype) -> bool:
+    return stored.is_floating_point and wanted.is_floating_point and min(stored.itemsize, wanted.itemsize) > 1
+
+
 def _widen(narrow: torch.Tensor, wide: torch.Tensor) -> None:
-    parts = narrow.view(-1).split(_SERIAL_ELEMENTS)
-    if torch.can_cast(narrow.dtype, wide.dtype) and narrow.itemsize > 1:
-        torch.cat(parts, out=wide.view(-1))
+    if _cat_converts(narrow.dtype, wide.dtype):
+        torch.cat(narrow.view(-1).split(SERIAL_ELEMENTS), out=wide.view(-1))
     else:
         wide.copy_(narrow)
+
+
+class Located:
+    """A recipe's plan, with each field traced to its stored bytes. It holds no memory for the batch yet."""
+
+    def __init__(self, plan: Mapping[str, Any], reader: Reader) -> None:
+        self.reader = reader
+        self.values = {name: self._locate(value) for name, value in plan.items()}
+
+    def _locate(self, value: Any) -> Any:
+        if not isinstance(value, Field):
+            return torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
+        if value.decode:
+            return value
+        if self.reader.direct and (stack := as_stack(value)):
+            stored = torch_dtype(stack.kind.dtype)
+            if value.dtype in (None, stored) or _cat_converts(stored, value.dtype or stored):
+                return stack
+        return cut_field(value)
 
 
 class Assembly:
@@ -54,19 +76,22 @@ class Assembly:
     With `unfinished`, tensors that need padding or widening are left for the device.
     """
 
-    def __init__(self, plan: Mapping[str, Any], reader: Reader, pool: Pool, *, unfinished: bool = False) -> None:
-        self._reader, self._pool, self._unfinished = reader, pool, unfinished
+    def __init__(self, plan: Located, pool: Pool, *, unfinished: bool = False) -> None:
+        self._reader, self._pool, self._unfinished = plan.reader, pool, unfinished
+        self._stacks: list[Callable[[], None]] = []
         self._batch: dict[str, Any] = {}
         self._reads: list[Read] = []
         self._last: list[Callable[[], Any]] = []
         self.size = 0
-        for name, value in plan.items():
-            if not isinstance(value, Field):
-                self._batch[name] = torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
-            elif value.decode:
+        for name, value in plan.values.items():
+            if isinstance(value, Cut):
+                self._add(name, value)
+            elif isinstance(value, Stack):
+                self._add_stack(name, value)
+            elif isinstance(value, Field) and value.decode:
                 self._add_encoded(name, value, value.decode)
             else:
-                self._add(name, value)
+                self._batch[name] = value
 
     def tasks(self) -> list[Callable[[], None]]:
         groups: list[list[Read]] = [[]]
@@ -80,8 +105,8 @@ class Assembly:
                     size = 0
                 groups[-1].append(read)
                 size += read.size * (16 if read.then else 1)  # decoding costs far more than reading
-        self._reads = []
-        return [partial(self._reader.run, group) for group in groups if group]
+        stacks, self._stacks, self._reads = self._stacks, [], []
+        return [partial(self._reader.run, group) for group in groups if group] + [partial(_each, stacks)] * bool(stacks)
 
     def finish(self) -> dict[str, Any]:
         while self._last:
@@ -93,8 +118,19 @@ class Assembly:
         self.size += size
         return self._pool.take(size)
 
-    def _add(self, name: str, wanted: Field) -> None:
-        cut = cut_field(wanted)
+    def _add_stack(self, name: str, stack: Stack) -> None:
+        stored, shape = torch_dtype(stack.kind.dtype), (len(stack.lows), *stack.shape)
+        dtype = stack.wanted.dtype or stored
+        read_as = stored if self._unfinished else dtype
+        memory = self._take(math.prod(shape) * read_as.itemsize)
+        tensor = _tensor(memory, read_as, shape)
+        self._batch[name] = (
+            tensor if read_as == dtype else Packed(tensor, [stack.shape] * shape[0], stack.shape, dtype, 0)
+        )
+        self._stacks.append(partial(stack.fill, self._reader, memory, stored, None if read_as == stored else tensor))
+
+    def _add(self, name: str, cut: Cut) -> None:
+        wanted = cut.wanted
         stored, shape = torch_dtype(cut.dtype), (len(cut.kept), *cut.shape)
         dtype, kept = wanted.dtype or stored, cut.kept
         if wanted.blank is not None:
@@ -205,6 +241,11 @@ class Assembly:
 
 def _dtype_of(dtype: torch.dtype) -> Dtype:
     return RawTensor.of(torch.empty(0, dtype=dtype)).dtype
+
+
+def _each(steps: list[Callable[[], None]]) -> None:
+    for step in steps:
+        step()
 
 
 def _fill(array: np.ndarray, bits: int) -> None:

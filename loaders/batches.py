@@ -10,7 +10,7 @@ from typing import Any
 import webdataset as wds
 from torch.utils.data import get_worker_info
 
-from loaders.assembly import Assembly
+from loaders.assembly import Assembly, Located
 from loaders.buffers import Pool
 from loaders.handover import handover_pool
 from loaders.position import Place, Position
@@ -50,7 +50,7 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
     def _advance(self, place: Place, steps: int) -> Place:
         raise NotImplementedError
 
-    def _assemble(self, place: Place, step: int, pool: Pool, unfinished: bool) -> Assembly:
+    def _plan(self, place: Place, step: int) -> Located:
         raise NotImplementedError
 
     def _run(self, revision: int) -> dict[str, Any]:
@@ -90,8 +90,8 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         worker, workers = worker_share()
         pool = handover_pool() or self._pool.get()
         steps = range(worker, self._steps_after(place), workers or 1)[skip:]
-        plans = (partial(self._assemble, place, step, pool, unfinished) for step in steps)
-        return read_ahead(plans, limits_for(remote=self._is_remote(), workers=workers))
+        plans, limits = map(partial(self._plan, place), steps), limits_for(remote=self._is_remote(), workers=workers)
+        return read_ahead(plans, partial(Assembly, pool=pool, unfinished=unfinished), limits)
 
     def _staged(self, place: Place, read: Callable[[Place], Iterator[Any]]) -> Iterator[Any]:
         """`read` through the stages. If they repeat it, each round is the next epoch."""

@@ -3,14 +3,14 @@
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from loaders.assembly import Assembly
+from loaders.assembly import Assembly, Located
 from loaders.batches import Batches
-from loaders.buffers import Pool
 from loaders.caches import DiskCache
 from loaders.catalog import Catalog, Condition, Settings
 from loaders.fields import Field
@@ -114,7 +114,7 @@ class ShardDataset(Batches):
 
     def _now(self, plan: dict[str, Any]) -> dict[str, Any]:
         limits = Limits(threads=8 if self._reader.remote else 1, batches=1, tasks=1, size=1)
-        (batch,) = read_ahead([lambda: Assembly(plan, self._reader, self._pool.get())], limits)
+        (batch,) = read_ahead([Located(plan, self._reader)], partial(Assembly, pool=self._pool.get()), limits)
         return batch
 
     def _catalog(self, revision: int) -> Catalog:
@@ -131,11 +131,10 @@ class ShardDataset(Batches):
     def _advance(self, place: Place, steps: int) -> Place:
         return place._replace(consumed=self._order(place).advance(place.consumed, steps))
 
-    def _assemble(self, place: Place, step: int, pool: Pool, unfinished: bool) -> Assembly:
+    def _plan(self, place: Place, step: int) -> Located:
         catalog, (rank, world_size) = self._catalog(place.revision), self._ranks()
         numbers, filler = catalog.order(world_size).batch(place.epoch, place.consumed, step, rank)
-        plan = catalog.plan(catalog.examples.take(numbers), place.epoch, filler=filler)
-        return Assembly(plan, self._reader, pool, unfinished=unfinished)
+        return Located(catalog.plan(catalog.examples.take(numbers), place.epoch, filler=filler), self._reader)
 
     def _run(self, revision: int) -> dict[str, Any]:
         settings, world_size = self._settings, self._ranks()[1]

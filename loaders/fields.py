@@ -49,6 +49,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class Cut:
+    wanted: Field
     dtype: Dtype
     shape: Shape  # of each example once padded
     kept: list[Shape]  # of each example before padding
@@ -92,7 +93,7 @@ def cut_field(wanted: Field) -> Cut:
         pieces.append(parts)
     dtype, shape = _common_type(wanted, kinds)
     kept_of = {kind: _kept(kind, shape) for kind in set(kinds)}
-    return Cut(dtype, shape, [kept_of[kind] for kind in kinds], pieces)
+    return Cut(wanted, dtype, shape, [kept_of[kind] for kind in kinds], pieces)
 
 
 def _kept(kind: TensorType | None, shape: Shape) -> Shape:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from loaders.assembly import Assembly
+from loaders.assembly import Located
 from loaders.batches import Batches
-from loaders.buffers import Pool
 from loaders.hashing import key_of, shuffled
 from loaders.position import Place
 from loaders.state import describe
@@ -70,7 +69,7 @@ class Mix(Batches):
     def _advance(self, place: Place, steps: int) -> Place:
         return place._replace(consumed=place.consumed + steps)
 
-    def _assemble(self, place: Place, step: int, pool: Pool, unfinished: bool) -> Assembly:
+    def _plan(self, place: Place, step: int) -> Located:
         epoch_start, (number, offset) = place.epoch * self._steps, divmod(place.consumed + step, _BLOCK_STEPS)
         start = epoch_start + number * _BLOCK_STEPS
         owner, had = _block(self._weights, self._seed, start, min(start + _BLOCK_STEPS, epoch_start + self._steps))[
@@ -78,7 +77,7 @@ class Mix(Batches):
         ]
         dataset = self._datasets[owner]
         epoch, own_step = divmod(had, dataset._steps_after(Place()))
-        return dataset._assemble(Place(epoch), own_step, pool, unfinished)
+        return dataset._plan(Place(epoch), own_step)
 
     def _run(self, revision: int) -> dict[str, Any]:
         runs = [dataset._run(0) for dataset in self._datasets]

@@ -9,9 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from loaders.assembly import Assembly
+from loaders.assembly import Assembly, Located
 from wds_tools.processes import usable_cores
 from wds_tools.storage.retry import give_up_on
+
+_BURST = 8
 
 
 class Limits(NamedTuple):
@@ -32,11 +34,15 @@ def limits_for(*, remote: bool, workers: int) -> Limits:
 
 
 class _Pending:
-    def __init__(self, plan: Callable[[], Assembly], pool: ThreadPoolExecutor | None) -> None:
+    def __init__(
+        self, plan: Located | Exception, assemble: Callable[[Located], Assembly], pool: ThreadPoolExecutor | None
+    ) -> None:
         self.result: Future[dict[str, Any]] = Future()
         self.size = self.tasks = 0
         try:
-            assembly = plan()
+            if isinstance(plan, Exception):
+                raise plan
+            assembly = assemble(plan)
         except Exception as error:  # raised when its turn comes, after the batches before it
             self.result.set_exception(error)
             return
@@ -59,18 +65,35 @@ class _Pending:
                 self.result.set_exception(error)
 
 
-def read_ahead(plans: Iterable[Callable[[], Assembly]], limits: Limits) -> Iterator[dict[str, Any]]:
+def _in_bursts(plans: Iterable[Located]) -> Iterator[Located | Exception]:
+    """Planning is several times quicker while its code is in the processor's cache, which every batch sweeps out."""
+    plans, size = iter(plans), 1
+    while True:
+        burst: list[Located | Exception] = []
+        try:
+            burst.extend(itertools.islice(plans, size))
+        except Exception as error:
+            burst.append(error)
+        if not burst:
+            return
+        yield from burst
+        size = min(2 * size, _BURST)
+
+
+def read_ahead(
+    plans: Iterable[Located], assemble: Callable[[Located], Assembly], limits: Limits
+) -> Iterator[dict[str, Any]]:
     """The batches of `plans`, in order. Closing or dropping the iterator ends its threads."""
-    stopped, plans = threading.Event(), iter(plans)
+    stopped, waiting = threading.Event(), _in_bursts(plans)
     inline = limits.threads == limits.batches == 1
     pool = None if inline else ThreadPoolExecutor(limits.threads, "wds-tools-read", give_up_on, (stopped,))
     window: deque[_Pending] = deque()
 
     def fill(most: int) -> None:
         while len(window) < most and sum(each.size for each in window) < limits.size:
-            if sum(each.tasks for each in window) >= limits.tasks or (plan := next(plans, None)) is None:
+            if sum(each.tasks for each in window) >= limits.tasks or (plan := next(waiting, None)) is None:
                 return
-            window.append(_Pending(plan, pool))
+            window.append(_Pending(plan, assemble, pool))
 
     def take() -> dict[str, Any]:
         batch = window.popleft().result.result()

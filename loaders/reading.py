@@ -1,5 +1,6 @@
 """Moving stored tensors into a batch's memory, checked on the way."""
 
+import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -90,38 +91,47 @@ class _ProcessState:
 
 class Reader:
     def __init__(self, dataset: Dataset, *, verify: bool, disk: DiskCache | None) -> None:
-        self._dataset, self._verify, self._disk = dataset, verify, disk
+        self.locate, self.verify, self._disk = dataset.locate, verify, disk
         shards = (table.shards[0].path for table in dataset.manifest.tables.values() if table.shards)
         self.remote = any(dataset.locate(path)[0].remote for path in shards)
+        self.direct = not self.remote and disk is None
         self._state = PerProcess(_ProcessState)
 
     def run(self, reads: Sequence[Read]) -> None:
         """Carry out `reads`. For a remote store they should be one of `merge`'s runs."""
-        state = self._state.get()
         if not self.remote:
             for read in reads:
-                if not self._from_cache(read, state):
-                    self._fetch([read], state)
+                if not self._from_cache(read):
+                    self._fetch([read])
             return
         # Batches in flight often want the same shared row. One fetches it, and the others then find it cached.
-        shared = reads[0].table.name.startswith(SHARED)
-        with state.turns[reads[0].checksum % len(state.turns)] if shared else nullcontext():
-            for run in merge([read for read in reads if not self._from_cache(read, state)]):
-                self._fetch(run, state)
+        shared, turns = reads[0].table.name.startswith(SHARED), self._state.get().turns
+        with turns[reads[0].checksum % len(turns)] if shared else nullcontext():
+            for run in merge([read for read in reads if not self._from_cache(read)]):
+                self._fetch(run)
 
-    def _memory_for(self, read: Read, state: _ProcessState) -> MemoryCache | None:
+    def memory_for(self, table: Table, size: int) -> MemoryCache | None:
         # The page cache already keeps large local rows, and is as quick to copy from.
-        worthwhile = read.size <= (_MEMORY_CACHE_BYTES // 2 if self.remote else 256 << 10)
-        return state.memory[self.remote] if worthwhile and read.table.name.startswith(SHARED) else None
+        worthwhile = size <= (_MEMORY_CACHE_BYTES // 2 if self.remote else 256 << 10)
+        return self._state.get().memory[self.remote] if worthwhile and table.name.startswith(SHARED) else None
 
-    def _from_cache(self, read: Read, state: _ProcessState) -> bool:
-        memory, key = self._memory_for(read, state), (read.checksum, read.size)
+    def scratch(self, size: int) -> memoryview:
+        """Good until this thread asks again."""
+        if size > _SCRATCH_BYTES:
+            return np.empty(size, np.uint8).data
+        thread = self._state.get().thread
+        if not hasattr(thread, "scratch"):
+            thread.scratch = memoryview(mmap.mmap(-1, _SCRATCH_BYTES, flags=mmap.MAP_PRIVATE))
+        return thread.scratch[:size]
+
+    def _from_cache(self, read: Read) -> bool:
+        memory, key = self.memory_for(read.table, read.size), (read.checksum, read.size)
         if memory and (data := memory.get(key)) is not None:
             _deliver(read, memoryview(data))
             return True
         if self._disk is None:
             return False
-        views, scratch = self._room_for(read, state)
+        views, scratch = self._room_for(read)
         if not self._disk.fill(key, views) or _checksum(views) != read.checksum:
             return False
         if memory:
@@ -130,21 +140,16 @@ class Reader:
             _deliver(read, scratch)
         return True
 
-    def _room_for(self, read: Read, state: _ProcessState) -> tuple[list[memoryview], memoryview | None]:
+    def _room_for(self, read: Read) -> tuple[list[memoryview], memoryview | None]:
         """Where to read to: straight into the batch if possible, or else scratch memory, which is returned too."""
         if len(read.targets) == 1 and read.targets[0][1] is None and (views := _runs(read.targets[0][0])):
             return views, None
-        if read.size > _SCRATCH_BYTES:
-            scratch = np.empty(read.size, np.uint8).data
-        else:
-            if not hasattr(state.thread, "scratch"):
-                state.thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8).data
-            scratch = state.thread.scratch[: read.size]
+        scratch = self.scratch(read.size)
         return [scratch], scratch
 
-    def _fetch(self, run: Sequence[Read], state: _ProcessState) -> None:
+    def _fetch(self, run: Sequence[Read]) -> None:
         read = run[0]
-        store, path = self._dataset.locate(read.shard)
+        store, path = self.locate(read.shard)
         try:
             position = read.offset
             with store.open_range(path, position, run[-1].offset + run[-1].size - position) as stretch:
@@ -152,7 +157,7 @@ class Reader:
                     if read.offset > position:
                         stretch.fill([memoryview(bytearray(read.offset - position))])
                     position = read.offset + read.size
-                    views, scratch = self._room_for(read, state)
+                    views, scratch = self._room_for(read)
                     if not self._fill(stretch, views, read):
                         with store.open_range(path, read.offset, read.size) as again:  # it may have been the wire
                             if not self._fill(again, views, read):
@@ -160,7 +165,7 @@ class Reader:
                                     f"{store.name(path)} is damaged: a checksum failed twice. "
                                     "Run shardify validate, and restore the shard."
                                 )
-                    if memory := self._memory_for(read, state):
+                    if memory := self.memory_for(read.table, read.size):
                         memory.put((read.checksum, read.size), views)
                     if self._disk:
                         self._disk.put((read.checksum, read.size), views)
@@ -171,9 +176,9 @@ class Reader:
             raise type(error)(f"Reading {read.name} of key {key} in {read.shard}: {error}") from None
 
     def _fill(self, stretch: Range, views: Sequence[memoryview], read: Read) -> bool:
-        if not self._verify or read.size <= _PIECE:
+        if not self.verify or read.size <= _PIECE:
             stretch.fill(views)
-            return not self._verify or _checksum(views) == read.checksum
+            return not self.verify or _checksum(views) == read.checksum
         digest = xxhash.xxh3_64()
         for group in _pieces(views):
             stretch.fill(group)

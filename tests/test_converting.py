@@ -82,7 +82,7 @@ def test_what_changed_since_an_unfinished_run_is_noticed(tmp_path, written, chan
     for path in {"receipt": dest.glob(".work/*.receipt"), "shard": [dest / "train/000000.tar"]}.get(change, ()):
         os.truncate(path, 100)
     output = run("convert", made.source, dest, "--shard-size", size)
-    assert hashes(dest) == hashes(convert(made, shard_size=size)) and ("changed" in output) == (
+    assert hashes(dest) == hashes(convert(made, shard_size=size)) and ("options changed" in output) == (
         change in ("file", "option")
     )
 

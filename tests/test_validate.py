@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 import xxhash
-from judges import REPOSITORY, convert, copy_of, flip, flip_tensor, hashes, in_order, keys, run, same
+from judges import REPOSITORY, convert, copy_of, flip, flip_tensor, hashes, in_order, keys, read_tars, run, same
 
 import loaders
 import wds_tools

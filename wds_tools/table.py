@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from wds_tools.errors import DataError
 from wds_tools.format.index import ABSENT, Sample, samples_from_arrow, tensor_names
 from wds_tools.format.manifest import TableInfo
-from wds_tools.format.metadata import restore
 from wds_tools.format.tensors import TensorType, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json
 
 Rows = Sequence[int] | np.ndarray
+_FEW_ROWS = 8  # up to here, picking them one by one is quicker than Arrow's take
 
 
 def _numbers(array: Any) -> np.ndarray:
@@ -68,18 +68,21 @@ class Table:
 
     def __init__(self, name: str, info: TableInfo, index: Any) -> None:
         self.name, self.info, self.index = name, info, index
+        self._arrays: dict[str, Any] = {}
         self.tensors = tensor_names(index.schema)
         self.start, self.stop, self.shard = (_numbers(self.array(each)) for each in ("start", "stop", "shard"))
         self._stored: dict[str, StoredTensors] = {}
-        self._times = Coded(
+        self.times = Coded(
             self.array("time"), lambda text: {axis.name: axis for axis in time_from_json(json.loads(text))}
         )
         if len(index) and (self.start[0] or not 0 <= self.shard.min() <= self.shard.max() < len(info.shards)):
             raise DataError(f"The index of {name} does not fit dataset.json. Rebuild it with: shardify index DATASET")
 
     def array(self, column: str) -> Any:
-        chunks = self.index[column]
-        return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        if column not in self._arrays:
+            chunks = self.index[column]
+            self._arrays[column] = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        return self._arrays[column]
 
     @cached_property
     def first(self) -> np.ndarray:
@@ -105,10 +108,10 @@ class Table:
 
     def time(self, row: int) -> dict[str, TimeAxis]:
         """A clip's time axes by tensor, the main one first."""
-        return self._times.value(self._times.codes.item(self.first.item(row)))
+        return self.times.value(self.times.codes.item(self.first.item(row)))
 
     def over_time(self, function: Callable[[dict[str, TimeAxis]], int], rows: Rows) -> np.ndarray:
-        return self._times.each(function, self.first[rows])
+        return self.times.each(function, self.first[rows])
 
     def over_types(self, tensor: str, function: Callable[[TensorType | None], int], rows: Rows) -> np.ndarray:
         """`function` of the tensor's type in each clip's first sample; of None where it has no such tensor."""
@@ -134,24 +137,36 @@ class Table:
         samples = np.ascontiguousarray(self.first[rows], np.int64)
         return self.array(column).take(pa.Array.from_buffers(pa.int64(), len(samples), [None, pa.py_buffer(samples)]))
 
+    def _values(self, column: str, rows: Rows) -> list[Any]:
+        if len(rows) > _FEW_ROWS:
+            return list(self._take(column, rows).to_pylist())
+        array = self.array(column)
+        return [array[sample].as_py() for sample in self.first[rows].tolist()]
+
     def ids(self, rows: Rows) -> list[str]:
-        return list(self._take("clip", rows).to_pylist())
+        return self._values("clip", rows)
 
     def keys(self, rows: Rows) -> list[str]:
         """The key of each clip's first sample."""
-        return list(self._take("key", rows).to_pylist())
+        return self._values("key", rows)
 
     def column(self, name: str, rows: Rows) -> Any:
         """One metadata column, as an Arrow array."""
+        return self._take(self._meta_column(name), rows)
+
+    def values(self, name: str, rows: Rows) -> list[Any]:
+        """One metadata column, as Python values."""
+        values = self._values(self._meta_column(name), rows)
+        return [each and json.loads(each) for each in values] if self.info.columns[name] == "json" else values
+
+    def _meta_column(self, name: str) -> str:
         if name not in self.info.columns:
             raise ValueError(f"{self.name} has no metadata column {name!r}, only: {', '.join(self.info.columns)}.")
-        return self._take(f"meta:{name}", rows)
+        return f"meta:{name}"
 
     def meta(self, rows: Rows, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
-        values = {
-            name: self.column(name, rows).to_pylist() for name in (self.info.columns if columns is None else columns)
-        }
-        return [restore({name: each[i] for name, each in values.items()}, self.info.columns) for i in range(len(rows))]
+        values = {name: self.values(name, rows) for name in (self.info.columns if columns is None else columns)}
+        return [{name: each[i] for name, each in values.items()} for i in range(len(rows))]
 
     def clips(self, columns: Sequence[str] | None = None) -> Any:
         """An Arrow table: `clip`, `key`, `steps` and the metadata. Metadata wins a clash of names."""

@@ -1,7 +1,8 @@
 """The recipe of the audio-manifest layout."""
 
-import io
+import os
 import struct
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -32,7 +33,11 @@ def _samples(data: memoryview) -> tuple[np.ndarray, int]:
         if plain and channels and 0 < size == len(data) - _PLAIN_WAV.size and not size % (2 * channels):
             pcm = np.frombuffer(data, "<i2", offset=_PLAIN_WAV.size).reshape(-1, channels)
             return np.multiply(pcm, np.float32(1 / 32768), dtype=np.float32), rate
-    return import_extra("soundfile", "audio").read(io.BytesIO(data), dtype="float32", always_2d=True)
+    # Given a descriptor, libsndfile decodes without calling back into Python, and so without taking the GIL.
+    with open(os.memfd_create("audio"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        return import_extra("soundfile", "audio").read(os.dup(file.fileno()), dtype="float32", always_2d=True)
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class AudioText:
         if table.info.columns["text_ids"] != "null":
             lengths += np.asarray(pc.list_value_length(table.column("text_ids", clips)).fill_null(0))
         lacking = np.flatnonzero(lengths == 0)
-        lengths[lacking] = [len(self._tokenize(text)) for text in table.column("text", clips[lacking]).to_pylist()]
+        lengths[lacking] = [len(self._tokenize(text)) for text in table.values("text", clips[lacking])]
         for column in ("duration", "ref_duration") if "ref_audio" in table.info.references else ("duration",):
             lengths += self._patches(table, column, clips)
         return lengths
@@ -102,7 +107,7 @@ class AudioText:
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
-        texts, given_ids, dataset_ids, is_prompts = (table.column(name, clips).to_pylist() for name in _COLUMNS)
+        texts, given_ids, dataset_ids, is_prompts = (table.values(name, clips) for name in _COLUMNS)
         ids = [each or self._tokenize(text) for each, text in zip(given_ids, texts, strict=True)]
         tokens = np.full((len(ids), max(map(len, ids))), _PAD, np.int32)
         for row, each in zip(tokens, ids, strict=True):
@@ -117,7 +122,7 @@ class AudioText:
             "text": texts,
         }
         if "ref_audio" in table.info.references:
-            rows = [-1 if row is None else row for row in table.column("ref_audio", clips).to_pylist()]
+            rows = [-1 if row is None else row for row in table.values("ref_audio", clips)]
             references = Field(index.shared("references"), rows, AUDIO, optional=True, **audio)
             plan["ref_audio_tokens"] = references if max(rows) >= 0 else np.full((len(rows), 1), _PAD, np.float32)
         return plan

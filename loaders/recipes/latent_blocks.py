@@ -55,7 +55,7 @@ class LatentBlocks:
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         latents = Field(table, clips, "latents", dtype=self.dtype)
-        plan = {"latents": latents, "global_idx": np.array(table.column("global_idx", clips).to_pylist(), np.int64)}
+        plan = {"latents": latents, "global_idx": np.array(table.values("global_idx", clips), np.int64)}
         if self.mode == "block":
             counts, stride = self._blocks(index, clips), self.block_len - self.overlap
             block = draw.below("block_index", counts) if self.random_block else examples.starts() // stride
@@ -64,10 +64,8 @@ class LatentBlocks:
             plan |= {"block_index": block, "start": latents.start, "__window__": (latents.start, latents.stop)}
         if "caption_ids" in table.info.references:
             captions = index.shared("captions")
-            rows = chosen(
-                draw, "caption_id", self._captions(table.column("caption_ids", clips).to_pylist(), draw), len(captions)
-            )
-            plan |= {"caption_id": rows, "text": captions.column("text", rows).to_pylist()}
+            rows = chosen(draw, "caption_id", self._captions(table.values("caption_ids", clips), draw), len(captions))
+            plan |= {"caption_id": rows, "text": captions.values("text", rows)}
             if "emb" in captions.tensors:
                 plan |= {"text_emb": Field(captions, rows, "emb"), "text_mask": Field(captions, rows, "mask")}
         return plan

@@ -31,10 +31,10 @@ class TeacherLatents:
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         prompts = index.shared("prompts")
-        rows = np.array(index.table.column("prompt_idx", examples.clip).to_pylist(), np.int64)
+        rows = np.array(index.table.values("prompt_idx", examples.clip), np.int64)
         return {
             "latents": Field(index.table, examples.clip, "latents", stop=self.frames, dtype=torch.float32),
             "text_embedding": Field(prompts, rows, "pos", dtype=torch.float32),
             "prompt_idx": rows,
-            "prompt": prompts.column("prompt", rows).to_pylist(),
+            "prompt": prompts.values("prompt", rows),
         }

@@ -81,10 +81,13 @@ class Store(ABC):
             return False
         return True
 
+    def read_into(self, path: str, offset: int, view: memoryview) -> None:
+        with self.open_range(path, offset, len(view)) as stretch:
+            stretch.fill([view])
+
     def read_range(self, path: str, offset: int, size: int) -> bytearray:
         data = bytearray(size)
-        with self.open_range(path, offset, size) as stretch:
-            stretch.fill([memoryview(data)])
+        self.read_into(path, offset, memoryview(data))
         return data
 
     def read(self, path: str, limit: int = 1 << 30) -> bytes:
@@ -122,7 +125,6 @@ class StoreFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        with self._store.open_range(self._path, self._position, len(view)) as stretch:
-            stretch.fill([view])
+        self._store.read_into(self._path, self._position, view)
         self._position += len(view)
         return len(view)

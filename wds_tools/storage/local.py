@@ -91,6 +91,15 @@ class LocalStore(Store):
         except OSError as error:
             raise store_error(self.name(path), error) from None
 
+    def read_into(self, path: str, offset: int, view: memoryview) -> None:
+        try:
+            file = self._files.get()(f"{self.url}/{path}")
+            if os.preadv(file.fd, (view,), offset) == len(view):
+                return
+        except OSError:
+            pass
+        super().read_into(path, offset, view)  # which goes on after a short read, or says what is wrong
+
     def read(self, path: str, limit: int = 1 << 30) -> bytes:
         self._files.get().cache_clear()  # manifests and receipts are replaced while we run
         return super().read(path, limit)
