@@ -80,7 +80,7 @@ class Assembly:
         self._reader, self._pool, self._unfinished = plan.reader, pool, unfinished
         self._stacks: list[Callable[[], None]] = []
         self._batch: dict[str, Any] = {}
-        self._reads: list[Read] = []
+        self.reads: list[Read] = []
         self._last: list[Callable[[], Any]] = []
         self.size = 0
         for name, value in plan.values.items():
@@ -96,16 +96,16 @@ class Assembly:
     def tasks(self) -> list[Callable[[], None]]:
         groups: list[list[Read]] = [[]]
         if self._reader.remote:
-            groups = merge(self._reads) or groups
+            groups = merge(self.reads) or groups
         else:
             size = 0
-            for read in self._reads:
+            for read in self.reads:
                 if size >= _LOCAL_TASK_BYTES:
                     groups.append([])
                     size = 0
                 groups[-1].append(read)
                 size += read.size * (16 if read.then else 1)  # decoding costs far more than reading
-        stacks, self._stacks, self._reads = self._stacks, [], []
+        stacks, self._stacks, self.reads = self._stacks, [], []
         return [partial(self._reader.run, group) for group in groups if group] + [partial(_each, stacks)] * bool(stacks)
 
     def finish(self) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class Assembly:
                 if sample not in reads:
                     reads[sample] = Read(wanted.table, wanted.tensor, stored, sample, kind)
                 reads[sample].targets.append((target, part))
-        self._reads += reads.values()
+        self.reads += reads.values()
 
     def _add_lengths(self, wanted: Field, kept: list[Shape], shape: Shape) -> None:
         if wanted.mask or wanted.length:
@@ -220,8 +220,8 @@ class Assembly:
 
         for number, (row, sample) in enumerate(zip(rows.tolist(), wanted.table.first[rows].tolist(), strict=True)):
             if row >= 0 and (kind := stored.types.text(stored.code[sample])):
-                self._reads.append(Read(wanted.table, wanted.tensor, stored, sample, None))
-                self._reads[-1].then = partial(keep, number, kind)
+                self.reads.append(Read(wanted.table, wanted.tensor, stored, sample, None))
+                self.reads[-1].then = partial(keep, number, kind)
                 self.size += 4 * stored.size[sample]
             elif not wanted.optional:
                 raise DataError(f"{wanted.table.name}: clip {wanted.table.ids([row])[0]} has no {wanted.tensor}.")

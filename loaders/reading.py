@@ -127,7 +127,7 @@ class Reader:
     def _from_cache(self, read: Read) -> bool:
         memory, key = self.memory_for(read.table, read.size), (read.checksum, read.size)
         if memory and (data := memory.get(key)) is not None:
-            _deliver(read, memoryview(data))
+            deliver(read, memoryview(data))
             return True
         if self._disk is None:
             return False
@@ -137,7 +137,7 @@ class Reader:
         if memory:
             memory.put(key, views)
         if scratch is not None:
-            _deliver(read, scratch)
+            deliver(read, scratch)
         return True
 
     def _room_for(self, read: Read) -> tuple[list[memoryview], memoryview | None]:
@@ -170,7 +170,7 @@ class Reader:
                     if self._disk:
                         self._disk.put((read.checksum, read.size), views)
                     if scratch is not None:
-                        _deliver(read, scratch)
+                        deliver(read, scratch)
         except DataError as error:
             key = read.table.array("key")[read.sample]
             raise type(error)(f"Reading {read.name} of key {key} in {read.shard}: {error}") from None
@@ -196,7 +196,7 @@ def _checksum(views: Sequence[memoryview]) -> int:
     return digest.intdigest()
 
 
-def _deliver(read: Read, data: memoryview) -> None:
+def deliver(read: Read, data: memoryview) -> None:
     if read.then:
         read.then(data)
     elif read.kind:

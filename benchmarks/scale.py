@@ -1,0 +1,185 @@
+"""Figures that need no peer: real-size clips on S3, a very large index, huge rows, converting and validating."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+
+import loaders
+import wds_tools
+from benchmarks.measure import evict, memory_of, processes
+from benchmarks.servers import s3_client, s3_environment, s3_server
+from benchmarks.workloads import Blocks, Spans, make_source
+from wds_tools.converting.commit import write_index
+from wds_tools.format.manifest import MANIFEST, Manifest, StoredFile, TableInfo, shard_path
+from wds_tools.storage import open_store
+
+SHARDIFY = [sys.executable, "-m", "shardify"]
+
+
+def watched(*command: Any) -> tuple[float, float]:
+    """A command's seconds, and the peak MB of private memory in any one of its processes."""
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None:
+            peak = max(peak, *(memory_of(pid, "Anonymous") for pid in processes(child.pid)))
+            time.sleep(0.02)
+    if child.returncode:
+        raise SystemExit(f"{command} failed")
+    return time.perf_counter() - started, peak / 1e6
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def real_clips(root: Path) -> Iterator[str]:
+    make_source(workload := Spans(root, clips=2, chunks=54), root)
+    with s3_server() as endpoint:
+        os.environ.update(s3_environment(endpoint))
+        s3_client(endpoint).create_bucket(Bucket="bench")
+        seconds, memory = watched(*SHARDIFY, "convert", workload.source, "s3://bench", "--val-clips", 0)
+        stored, source = sum(open_store("s3://bench").list().values()), size_of(workload.source)
+        yield f"2 clips, {source / 1e6:,.0f} MB, to S3: {seconds:.1f} s, {memory:.0f} MB; stored {stored / source:.4f}x the source"
+        yield str(wds_tools.validate("s3://bench", against=workload.source))
+        for workers in (0, 2):
+            equal = []
+            for batch in loaders.Loader(loaders.ShardDataset("s3://bench"), num_workers=workers):
+                want = workload.example(int(batch["clip"][0][-1]), int(batch["span_start"]), int(batch["start_frame"]))
+                equal.append(all(batch[name][0].equal(value) for name, value in want.items()))
+            yield f"{workers} workers: {sum(equal)} of {len(equal)} examples equal the source"
+
+
+_OPEN = """
+import json, multiprocessing, sys, time
+import loaders
+from benchmarks.measure import memory_of
+started = time.perf_counter()
+dataset = loaders.ShardDataset(sys.argv[1], loaders.TensorRows(8), batch_size=32)
+opened = time.perf_counter()
+loader = loaders.Loader(dataset, num_workers=2, multiprocessing_context=sys.argv[2])
+loader.seek(int(sys.argv[3]))
+next(batches := iter(loader))
+first = time.perf_counter()
+for _ in range(2000):
+    next(batches)
+workers = [memory_of(child.pid, "Private_Dirty") for child in multiprocessing.active_children()]
+print(json.dumps([opened - started, first - opened, max(workers) / 1e6]))
+"""
+
+
+def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iterator[str]:
+    """One real shard stands in for all, through links. Keys, ids and captions differ; checksums repeat."""
+    with wds_tools.DatasetWriter(root / "one") as writer:
+        for i in range(per_shard):
+            tensors = {"vae_latent": torch.randn(4, 4), "text_embedding": torch.randn(1 + i % 300, 2)}
+            writer.write(i, tensors, {"caption": "", "fps": 24.0})
+    one, store, count = wds_tools.open_dataset(root / "one").manifest.tables["train"], open_store(root / "all"), shards * per_shard
+    rows, numbers = pq.read_table(root / "one/index/train.parquet").take(np.arange(count) % per_shard), pa.array(np.arange(count))
+
+    def text(before: str, after: str = "") -> Any:
+        return pc.binary_join_element_wise(before, numbers.cast(pa.string()), after, "").cast(pa.large_string())
+
+    changed = {"key": text("clip_", "__000000-000001"), "clip": text("clip_"), "meta:caption": text("a short caption, number ")}
+    for name, values in (changed | {"shard": pa.array(np.arange(count, dtype=np.int32) // per_shard)}).items():
+        rows = rows.set_column(rows.schema.get_field_index(name), name, values)
+    index = write_index(store, "train", 1, rows)
+    del rows, changed
+    files = tuple(StoredFile(**vars(one.shards[0]) | {"path": shard_path("train", n)}) for n in range(shards))
+    (root / "all/train").mkdir()
+    for file in files:
+        os.link(root / "one/train/000000.tar", root / "all" / file.path)
+    table = TableInfo(columns=one.columns, shards=files, index=(index,))
+    store.write(MANIFEST, Manifest(layout="arrow-rows", tables={"train": table}).encode())
+    for label, method, step in [("first open", "fork", 0), ("again, resumed", "fork", 300_000), ("again", "spawn", 0)]:
+        os.sync()  # a cached index that is not yet on disk would count as dirty memory
+        command, environment = [sys.executable, "-c", _OPEN, store.url, method, str(step)], os.environ | {"XDG_CACHE_HOME": str(root)}
+        opened, first, memory = json.loads(subprocess.check_output(command, env=environment))
+        yield f"{count:,} samples, {label} ({method}): {opened:.2f} s, first batch {first:.2f} s more, {memory:.0f} MB a worker"
+    yield f"the index: {index.size / count:.0f} B a sample stored, {size_of(root / 'wds-tools') / count:.0f} B mapped"
+
+
+def growth(root: Path) -> Iterator[str]:
+    for count in (20_000, 200_000):
+        (source := root / f"source{count}").mkdir()
+        for part in range(count // 1000):
+            cells = {"id": [f"{part}_{i}" for i in range(1000)], "x_bytes": [os.urandom(4096) for _ in range(1000)]}
+            pq.write_table(pa.table(cells | {"x_shape": [[1024]] * 1000}), source / f"{part}.parquet")
+        seconds, memory = watched(*SHARDIFY, "convert", source, root / f"dest{count}", "--shard-size", "32MB")
+        yield f"{count:,} rows of 4 kB: {seconds:.1f} s, {memory:.0f} MB"
+
+
+def huge_rows(root: Path) -> Iterator[str]:
+    shape = [1, 48, 16, 21, 60, 104]
+    cells = pa.chunked_array([pa.array([os.urandom(4 * int(np.prod(shape)))]) for _ in range(8)])
+    pq.write_table(pa.table({"x_bytes": cells, "x_shape": [shape] * 8}), root / "rows.parquet", compression="zstd")
+    del cells
+    seconds, memory = watched(*SHARDIFY, "convert", root / "rows.parquet", root / "dest")
+    yield f"8 rows of 403 MB in {pq.ParquetFile(root / 'rows.parquet').num_row_groups} row group: {seconds:.1f} s, {memory:,.0f} MB"
+
+
+def prompts(root: Path) -> Iterator[str]:
+    (root / "clips").mkdir()
+    bank = {name: torch.ones(rows, 512, 4096, dtype=torch.float16) for name, rows in (("pos", 1000), ("neg", 1))}
+    torch.save(bank | {"prompts": list(map(str, range(1000)))}, root / "prompts.pt")
+    torch.save({"latents": torch.ones(16, 21, 46, 80, dtype=torch.float16), "prompt_idx": 9}, root / "clips/p.pt")
+    del bank
+    seconds, memory = watched(*SHARDIFY, "convert", root / "clips", root / "dest")
+    yield f"a prompts file of {(root / 'prompts.pt').stat().st_size / 1e9:.1f} GB: {seconds:.1f} s, {memory:.0f} MB"
+
+
+def against_plain_io(root: Path) -> Iterator[str]:
+    def best(action: Callable[[], Any], before: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(3):
+            before()
+            started = time.perf_counter()
+            action()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    for name, workload in (("spans", Spans(root / "spans", clips=3, chunks=54)), ("blocks", Blocks(root / "blocks"))):
+        make_source(workload, root / name)
+        dest, buffer = root / name / "dest", bytearray(1 << 20)
+
+        def clear(dest: Path = dest) -> None:
+            shutil.rmtree(dest, ignore_errors=True)
+            os.sync()
+
+        def read(dest: Path = dest, buffer: bytearray = buffer) -> None:
+            for path in dest.rglob("*.tar"):
+                with open(path, "rb", buffering=0) as file:
+                    while file.readinto(buffer):
+                        pass
+
+        copying = best(lambda: (subprocess.run(["cp", "-r", workload.source, dest], check=True), os.sync()), clear)  # noqa: B023
+        converting = best(partial(wds_tools.convert, workload.source, dest, **workload.options), clear)
+        yield f"{name}, {size_of(dest) / 1e9:.1f} GB: convert {converting:.2f} s, cp and sync {copying:.2f} s"
+        for cache, prepare in (("warm", read), ("cold", partial(evict, dest))):
+            reading, checking = best(read, prepare), best(partial(wds_tools.validate, dest), prepare)
+            yield f"{name}, {cache}: validate {checking:.2f} s, reading {reading:.2f} s: {checking / reading:.1f}x"
+
+
+FIGURES = {each.__name__: each for each in (real_clips, large_index, growth, huge_rows, prompts, against_plain_io)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(FIGURES), default=list(FIGURES))
+    for chosen in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as folder:
+            for line in FIGURES[chosen](Path(folder)):
+                print(f"{chosen}: {line}", flush=True)
