@@ -69,11 +69,13 @@ def from_s3(
     for key, path in files.items():
         client.upload_file(str(path), "bench", key)
     os.sync()
-    for condition in conditions:
-        with delayed(endpoint, 0.05 * (condition != "s3")) as (address, received):
-            remote = job | {"condition": condition, "workers": 2, "location": f"s3://bench/{prefix}"}
-            result = repeated(remote, repeats, address)
-            yield remote | result | {"fetched": [received.value / repeats / len(WORKLOADS[job["workload"]](folder))]}
+    job = job | {"workers": 2, "location": f"s3://bench/{prefix}"}
+    if "s3" in conditions:
+        yield (direct := job | {"condition": "s3"}) | repeated(direct, repeats, endpoint)
+    if "s3+50ms" in conditions:
+        with delayed(endpoint, 0.05) as (address, received):
+            result = (slow := job | {"condition": "s3+50ms"}) | repeated(slow, repeats, address)
+            yield result | {"fetched": [received.value / repeats / len(WORKLOADS[job["workload"]](folder))]}
     for key in files:
         client.delete_object(Bucket="bench", Key=key)
 

@@ -17,7 +17,7 @@ _TABLES = [
     ("Seconds to convert, until the data is on disk", ["write"], "seconds", 1, False),
     ("Seconds until the converter returns", ["write"], "unsynced", 1, False),
     ("kB stored for each example", ["write"], "stored", -3, False),
-    ("kB fetched for each example", ["s3"], "fetched", -3, False),
+    ("kB fetched for each example", ["s3+50ms"], "fetched", -3, False),
 ]
 
 

@@ -54,7 +54,7 @@ def real_clips(root: Path) -> Iterator[str]:
         s3_client(endpoint).create_bucket(Bucket="bench")
         seconds, memory = watched(*SHARDIFY, "convert", workload.source, "s3://bench", "--val-clips", 0)
         stored, source = sum(open_store("s3://bench").list().values()), size_of(workload.source)
-        yield f"2 clips, {source / 1e6:,.0f} MB, to S3: {seconds:.1f} s, {memory:.0f} MB; stored {stored / source:.4f}x the source"
+        yield f"2 clips, {source / 1e6:,.0f} MB, to S3: {seconds:.1f} s, {memory:.0f} MB; {stored / source:.4f}x stored"
         yield str(wds_tools.validate("s3://bench", against=workload.source))
         for workers in (0, 2):
             equal = []
@@ -88,13 +88,24 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
         for i in range(per_shard):
             tensors = {"vae_latent": torch.randn(4, 4), "text_embedding": torch.randn(1 + i % 300, 2)}
             writer.write(i, tensors, {"caption": "", "fps": 24.0})
-    one, store, count = wds_tools.open_dataset(root / "one").manifest.tables["train"], open_store(root / "all"), shards * per_shard
-    rows, numbers = pq.read_table(root / "one/index/train.parquet").take(np.arange(count) % per_shard), pa.array(np.arange(count))
+    one, store, count = (
+        wds_tools.open_dataset(root / "one").manifest.tables["train"],
+        open_store(root / "all"),
+        shards * per_shard,
+    )
+    rows, numbers = (
+        pq.read_table(root / "one/index/train.parquet").take(np.arange(count) % per_shard),
+        pa.array(np.arange(count)),
+    )
 
     def text(before: str, after: str = "") -> Any:
         return pc.binary_join_element_wise(before, numbers.cast(pa.string()), after, "").cast(pa.large_string())
 
-    changed = {"key": text("clip_", "__000000-000001"), "clip": text("clip_"), "meta:caption": text("a short caption, number ")}
+    changed = {
+        "key": text("clip_", "__000000-000001"),
+        "clip": text("clip_"),
+        "meta:caption": text("a short caption, number "),
+    }
     for name, values in (changed | {"shard": pa.array(np.arange(count, dtype=np.int32) // per_shard)}).items():
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
     index = write_index(store, "train", 1, rows)
@@ -107,10 +118,13 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
     store.write(MANIFEST, Manifest(layout="arrow-rows", tables={"train": table}).encode())
     for label, method, step in [("first open", "fork", 0), ("again, resumed", "fork", 300_000), ("again", "spawn", 0)]:
         os.sync()  # a cached index that is not yet on disk would count as dirty memory
-        command, environment = [sys.executable, "-c", _OPEN, store.url, method, str(step)], os.environ | {"XDG_CACHE_HOME": str(root)}
+        command, environment = (
+            [sys.executable, "-c", _OPEN, store.url, method, str(step)],
+            os.environ | {"XDG_CACHE_HOME": str(root)},
+        )
         opened, first, memory = json.loads(subprocess.check_output(command, env=environment))
-        yield f"{count:,} samples, {label} ({method}): {opened:.2f} s, first batch {first:.2f} s more, {memory:.0f} MB a worker"
-    yield f"the index: {index.size / count:.0f} B a sample stored, {size_of(root / 'wds-tools') / count:.0f} B mapped"
+        yield f"{label} ({method}): {opened:.2f} s, first batch {first:.2f} s more, {memory:.0f} MB a worker"
+    yield f"{count:,} samples: index {index.size / 1e6:.0f} MB, {size_of(root / 'wds-tools') / 1e6:.0f} MB mapped"
 
 
 def growth(root: Path) -> Iterator[str]:
@@ -129,7 +143,8 @@ def huge_rows(root: Path) -> Iterator[str]:
     pq.write_table(pa.table({"x_bytes": cells, "x_shape": [shape] * 8}), root / "rows.parquet", compression="zstd")
     del cells
     seconds, memory = watched(*SHARDIFY, "convert", root / "rows.parquet", root / "dest")
-    yield f"8 rows of 403 MB in {pq.ParquetFile(root / 'rows.parquet').num_row_groups} row group: {seconds:.1f} s, {memory:,.0f} MB"
+    groups = pq.ParquetFile(root / "rows.parquet").num_row_groups
+    yield f"8 rows of 403 MB in {groups} row group: {seconds:.1f} s, {memory:,.0f} MB"
 
 
 def prompts(root: Path) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """An S3 server on loopback, for benchmarks and tests, and a relay that adds latency."""
 
-import fcntl
 import multiprocessing
 import os
 import shutil
@@ -91,17 +90,13 @@ def _relay(listener: socket.socket, port: int, seconds: float, received: Any) ->
             server.shutdown(socket.SHUT_RDWR)
 
     def responses(client: socket.socket, server: socket.socket) -> None:
-        out, into = os.pipe()  # spliced, so that the relay takes little of the processor from what is measured
+        buffer = memoryview(bytearray(1 << 20))
         with client, server, suppress(OSError):
-            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, 1 << 20)
-            while size := os.splice(server.fileno(), into, 1 << 20):
+            while size := server.recv_into(buffer):
                 with received.get_lock():
                     received.value += size
-                while size:
-                    size -= os.splice(out, client.fileno(), size)
+                client.sendall(buffer[:size])
             client.shutdown(socket.SHUT_RDWR)
-        os.close(out)
-        os.close(into)
 
     while True:
         client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))

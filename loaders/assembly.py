@@ -1,7 +1,7 @@
 """From a recipe's plan to a batch: memory for each field, and the work that fills it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -93,7 +93,7 @@ class Assembly:
             else:
                 self._batch[name] = value
 
-    def tasks(self) -> list[Callable[[], None]]:
+    def tasks(self) -> Sequence[Callable[[], None]]:
         groups: list[list[Read]] = [[]]
         if self._reader.remote:
             groups = merge(self.reads) or groups

@@ -6,7 +6,7 @@ import numpy as np
 
 from loaders.hashing import key_of, shuffled
 
-# Lengths within about 4% of each other are shuffled together.
+# Lengths within about 6% of each other are shuffled together.
 _CLASS_BITS = 5
 
 

@@ -30,11 +30,8 @@ def test_every_layout_passes_every_check(tmp_path):
     for layout, (source, options) in builders.every_layout(tmp_path).items():
         wds_tools.convert(source, tmp_path / layout, workers=1, **options)
         report = wds_tools.validate(tmp_path / layout, values=True, against=source)
-        assert (
-            report.ok
-            and report.samples
-            == sum(len(tarfile.open(path).getnames()) for path in (tmp_path / layout).rglob("*.tar")) // 2
-        )
+        tables = {path.parent.relative_to(tmp_path / layout) for path in (tmp_path / layout).rglob("*.tar")}
+        assert report.ok and report.samples == sum(len(read_tars(tmp_path / layout, table)) for table in tables)
 
 
 def test_every_cut_and_a_flip_in_every_block_is_caught(tmp_path):

@@ -1,0 +1,93 @@
+"""The manual's snippets run, in order, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import types
+
+import builders
+import pytest
+import webdataset as wds
+from judges import REPOSITORY, run
+
+import loaders
+import wds_tools
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+WITH_SNIPPETS = [page for page in PAGES if re.search(r"^```(sh|python)$", page.read_text("utf-8"), re.M)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """What the pages take for granted."""
+    root = tmp_path_factory.mktemp("docs")
+    run("demo", root)
+    shutil.copytree(root / "shards", root / "playground/shards")
+    builders.rows(root).source.rename(root / "parquet_rows")
+    wds_tools.convert(root / "parquet_rows", root / "rows", workers=1)
+    builders.latent_table(root).source.rename(root / "bora")
+    builders.folder(root).source.rename(root / "clips")
+    builders.teacher(root)
+    builders.audio(root)
+    (root / "tars").mkdir()
+    with wds.ShardWriter(f"{root}/tars/shard-%03d.tar", maxcount=3, verbose=0) as writer:
+        for number in range(6):
+            writer.write({"__key__": f"s{number}", "json": {"n": number}})
+    return root
+
+
+def run_page(page, files, folder, bucket, monkeypatch, *, heavy=False):
+    monkeypatch.chdir(shutil.copytree(files, folder / "here"))
+    if page.stem == "layouts":
+        shutil.rmtree("rows")
+    monkeypatch.setitem(sys.modules, "snippets", module := types.ModuleType("snippets"))
+    ran = 0
+    for kind, text in re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        text = text.replace("s3://bucket", bucket)
+        if kind == "python" and (heavy or "import wids" not in text):
+            exec(compile(text, page.name, "exec"), vars(module))
+            ran += 1
+            for value in list(vars(module).values()):
+                if isinstance(value, loaders.ShardDataset | loaders.Mix):
+                    assert next(iter(loaders.Loader(value)))["__key__"]
+        for words in (shlex.split(line, comments=True) for line in text.splitlines() if kind == "sh"):
+            if words[0] == "shardify":
+                ran += bool(run(*words[1:]))
+            elif words[0] == "tar":
+                ran += bool(subprocess.check_output(words))
+    return ran
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.stem)
+def test_snippets_run(page, files, tmp_path, bucket, monkeypatch):
+    assert run_page(page, files, tmp_path, bucket, monkeypatch)
+
+
+@pytest.mark.integration
+def test_the_lines_for_other_readers_run(files, tmp_path, bucket, monkeypatch):
+    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    assert run_page(REPOSITORY / "docs/format.md", files, tmp_path, bucket, monkeypatch, heavy=True) == 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_reference_has_every_public_name_and_flag():
+    reference, layouts = ((REPOSITORY / f"docs/{name}.md").read_text("utf-8") for name in ("reference", "layouts"))
+    for name in [*wds_tools.__all__, *loaders.__all__, *loaders.flow.__all__]:
+        assert f"`{name}" in reference
+    for command in re.findall(r"^    (\w+)  ", run("--help"), re.M):
+        (line,) = (line for line in reference.splitlines() if line.startswith(f"| `{command} "))
+        for flag in set(re.findall(r"^  (--[\w-]+)", run(command, "--help"), re.M)):
+            assert f"`{flag}" in line + layouts * (command == "convert")
