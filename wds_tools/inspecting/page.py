@@ -106,7 +106,7 @@ def page(facts: Facts, dataset: Dataset | None) -> str:
     sections = [_table_section(name, table) for name, table in tables_of(facts).items()]
     if dataset:
         sections.insert(1, f"<h2>Some clips <small>channels down, time across</small></h2>{''.join(_figures(dataset))}")
-    title = escape(facts["location"])
+    title = escape(facts["location"].rstrip("/").rpartition("/")[2])
     return (
         '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
         f'<meta http-equiv=Content-Security-Policy content="{_POLICY}">'

@@ -29,9 +29,9 @@ def _table_lines(name: str, facts: Facts) -> list[str]:
     rows = []
     for tensor, kinds in facts["tensors"].items():
         label = printable(tensor) + (f" (time on axis {facts['time'][tensor]})" if tensor in facts["time"] else "")
-        shown = [(type_text(kind), kind["count"]) for kind in kinds[:_SHAPES_SHOWN]]
-        if rest := kinds[_SHAPES_SHOWN:]:
-            shown.append((counted(len(rest), "other shape"), sum(kind["count"] for kind in rest)))
+        shown = [(type_text(kind), kind["count"]) for kind in kinds[: _SHAPES_SHOWN + 1]]
+        if len(rest := kinds[_SHAPES_SHOWN:]) > 1:
+            shown[-1] = (f"{len(rest):,} other shapes", sum(kind["count"] for kind in rest))
         rows += [("" if number else label, printable(kind), count) for number, (kind, count) in enumerate(shown)]
     columns = ", ".join(
         f"{column} ({json.dumps(kind).replace(chr(34), '')})" for column, kind in facts["columns"].items()
