@@ -3,11 +3,14 @@
 import argparse
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,12 +21,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
+import xxhash
 
 import loaders
 import wds_tools
-from benchmarks.measure import evict, memory_of, processes
-from benchmarks.servers import s3_client, s3_environment, s3_server
-from benchmarks.workloads import Blocks, Spans, make_source
+from benchmarks.measure import evict, memory_of, one_epoch, processes
+from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
+from benchmarks.workloads import Blocks, Rows, Spans, make_source
 from wds_tools.converting.commit import write_index
 from wds_tools.format.manifest import MANIFEST, Manifest, StoredFile, TableInfo, shard_path
 from wds_tools.storage import open_store
@@ -62,6 +66,51 @@ def real_clips(root: Path) -> Iterator[str]:
                 want = workload.example(int(batch["clip"][0][-1]), int(batch["span_start"]), int(batch["start_frame"]))
                 equal.append(all(batch[name][0].equal(value) for name, value in want.items()))
             yield f"{workers} workers: {sum(equal)} of {len(equal)} examples equal the source"
+
+
+def latency(root: Path) -> Iterator[str]:
+    make_source(workload := Rows(root), root)
+    with s3_server() as endpoint, delayed(endpoint, 0) as near, delayed(endpoint, 0.05) as far:
+        os.environ.update(s3_environment(endpoint))
+        s3_client(endpoint).create_bucket(Bucket="bench")
+        wds_tools.convert(workload.source, "s3://bench")
+        for workers in (0, 2):
+            datasets = [
+                loaders.ShardDataset("s3://bench", batch_size=2, storage_options={"endpoint_url": address})
+                for address, _ in (near, far)
+            ]
+            pair = [loaders.Loader(dataset, num_workers=workers) for dataset in datasets]
+            epochs = [[one_epoch(loader, time.perf_counter())["rate"] for loader in pair] for _ in range(7)]
+            quick, slow = np.median(epochs, axis=0)
+            yield f"{workers} workers: {quick:,.0f} MB/s, and with 50 ms a request {slow:,.0f}: {slow / quick:.0%}"
+        used = sum(each.nbytes for number in range(len(workload)) for each in workload[number].values())
+        yield f"fetched {far[1].value / (2 * 7 * used):.4f}x the tensors' bytes"
+
+
+def blocks_profile(root: Path) -> Iterator[str]:
+    """The least that a checked batch of blocks can cost on one core: a bare loop, with no loader around it."""
+    make_source(workload := Blocks(root), root)
+    wds_tools.convert(workload.source, root / "dest", **workload.options)
+    torch.set_num_threads(1)
+    clip, batch = torch.empty(16, 10, 32, 32, dtype=torch.float16), torch.empty(32, 16, 4, 32, 32)
+    data, block, places, epochs = clip.numpy().data.cast("B"), clip[:, 3:7], batch.unbind(), []
+    files = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in (root / "dest/train").iterdir()]
+    clips = [(fd, offset) for fd, size in files for offset in range(0, size - len(data), len(data))]
+    for _ in range(7):
+        marks = []
+        for number, (fd, offset) in enumerate(random.sample(clips, len(clips))):
+            started, _ = time.perf_counter(), os.preadv(fd, [data], offset)
+            read, _ = time.perf_counter(), xxhash.xxh3_64_intdigest(data)
+            hashed, _ = time.perf_counter(), places[number % 32].copy_(block)
+            marks.append((started, read, hashed, time.perf_counter()))
+        epochs.append(32_000 * np.diff(marks).mean(axis=0))
+    read, hashed, widened = np.median(epochs, axis=0)
+    yield f"a batch: read {read:.2f} ms, hash {hashed:.2f} ms, widen {widened:.2f} ms"
+    os.sched_setaffinity(0, [min(cores := os.sched_getaffinity(0))])
+    loader = loaders.Loader(loaders.ShardDataset(root / "dest", batch_size=32))
+    seconds = timeit.repeat(lambda: deque(loader, 0), number=1, repeat=7)
+    yield f"Loader on that one core, with captions too: {1000 * np.median(seconds) / len(loader):.2f} ms"
+    os.sched_setaffinity(0, cores)
 
 
 _OPEN = """
@@ -189,7 +238,10 @@ def against_plain_io(root: Path) -> Iterator[str]:
             yield f"{name}, {cache}: validate {checking:.2f} s, reading {reading:.2f} s: {checking / reading:.1f}x"
 
 
-FIGURES = {each.__name__: each for each in (real_clips, large_index, growth, huge_rows, prompts, against_plain_io)}
+FIGURES = {
+    each.__name__: each
+    for each in (real_clips, latency, large_index, growth, huge_rows, prompts, against_plain_io, blocks_profile)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 Key = tuple[int, int]
 _ENTRY = re.compile(r"[0-9a-f]{16}-\d+(\.[0-9a-f]{32})?")
 
@@ -20,17 +22,17 @@ _ENTRY = re.compile(r"[0-9a-f]{16}-\d+(\.[0-9a-f]{32})?")
 class MemoryCache:
     def __init__(self, limit: int) -> None:
         self.limit, self._size = limit, 0
-        self._items: OrderedDict[Key, bytes] = OrderedDict()
+        self._items: OrderedDict[Key, memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Key) -> bytes | None:
+    def get(self, key: Key) -> memoryview | None:
         with self._lock:
             if key in self._items:
                 self._items.move_to_end(key)
             return self._items.get(key)
 
     def put(self, key: Key, views: Sequence[memoryview]) -> None:
-        data = b"".join(views)
+        data = np.concatenate([np.empty(0, np.uint8), *views]).data  # unlike bytes: huge pages, and no GIL
         with self._lock:
             self._size += 0 if key in self._items else len(data) + 256
             self._items[key] = data

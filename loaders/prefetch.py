@@ -88,6 +88,7 @@ def read_ahead(
     inline = limits.threads == limits.batches == 1
     pool = None if inline else ThreadPoolExecutor(limits.threads, "wds-tools-read", give_up_on, (stopped,))
     window: deque[_Pending] = deque()
+    opening = itertools.chain((2, 4, 8, 16), itertools.repeat(limits.batches))
 
     def fill(most: int) -> None:
         while len(window) < most and sum(each.size for each in window) < limits.size:
@@ -97,12 +98,13 @@ def read_ahead(
 
     def take() -> dict[str, Any]:
         batch = window.popleft().result.result()
-        fill(limits.batches if limits.batches > 1 else 0)
+        # The window opens by degrees, or the first batches would wait for the memory and the requests of all.
+        fill(min(next(opening), limits.batches) if limits.batches > 1 else 0)
         return batch
 
     try:
         while True:
-            fill(1)  # the first batch has the store to itself
+            fill(1)
             if not window:
                 return
             yield take()  # no name holds the batch here, so its memory is free as soon as the user lets go

@@ -127,7 +127,7 @@ class Reader:
     def _from_cache(self, read: Read) -> bool:
         memory, key = self.memory_for(read.table, read.size), (read.checksum, read.size)
         if memory and (data := memory.get(key)) is not None:
-            deliver(read, memoryview(data))
+            deliver(read, data)
             return True
         if self._disk is None:
             return False

@@ -111,3 +111,9 @@ def test_files_that_disagree_on_statistics_or_captions_are_refused(table):
     builders.save(table.source / "parts/1.safetensors", {"latents": table.latents[8:].clone()}, stats)
     with pytest.raises(wds_tools.DataError, match="disagree"):
         convert(table, skip_bad=True)
+
+
+def test_lines_that_name_no_video_are_held_out_together_and_reported(table):
+    table.manifest.write_text(table.manifest.read_text("utf-8").replace("vidéo1,", ","), "utf-8")
+    assert "No video is named on 2 lines" in run("convert", table.source, table.root / "dest", "--val-mod", 10**9)
+    assert wds_tools.open_dataset(table.root / "dest").clips("val")["clip"].to_pylist() == ["20", "30"]

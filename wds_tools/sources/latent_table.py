@@ -68,6 +68,8 @@ class LatentTable(Layout):
             else:
                 entries.append(entry)
         yield from sorted(entries, key=lambda entry: entry.meta["global_idx"])
+        if blank := sum(not _video(entry.meta) for entry in entries):
+            yield f"No video is named on {counted(blank, 'line')}. They count as one video, which goes to val."
         yield from _scan_stats(list(files.values()))
 
     def _scan_captions(self, beside: Path) -> Iterator[Entry]:

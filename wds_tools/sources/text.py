@@ -151,7 +151,7 @@ def whole_number(value: Any, name: str) -> int:
         return int(value)
     match = isinstance(value, str) and re.fullmatch(r"([+-]?\d{1,18})(?:[.,](?!000$)0+)?", value.strip(), re.ASCII)
     if not match:
-        raise DataError(f"{name} must be a whole number without separators, but is {str(value)[:60]!r}. Mend it")
+        raise DataError(f"{name} must be a whole number in plain digits, but is {str(value)[:60]!r}. Mend it")
     return int(match[1])
 
 

@@ -22,7 +22,7 @@ _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSEr
 _ONLY_REDIRECTS = urllib3.Retry(
     total=None, connect=False, read=False, other=0, redirect=5, respect_retry_after_header=False
 )
-_PIECE = 1 << 20
+_PIECE = 256 << 10  # stays in the processor's cache until it is copied
 # A response that brings less than this in one timeout counts as stalled.
 _LEAST_PROGRESS = 64 << 10
 

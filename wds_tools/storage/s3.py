@@ -10,8 +10,10 @@ from typing import Any
 
 import boto3
 import botocore.exceptions as boto_errors
+import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
+from botocore.loaders import create_loader
 from urllib3 import BaseHTTPResponse
 
 from wds_tools.errors import StoreError
@@ -31,6 +33,8 @@ _SESSION_OPTIONS = {
 _URL_AGE_SECONDS = 300
 _PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 3
+# Parsing the service's description is most of the time that a client takes to make. It is plain data, so it may fork.
+_descriptions = create_loader()
 
 
 class S3Store(HttpStore):
@@ -51,7 +55,9 @@ class S3Store(HttpStore):
         return {}
 
     def _connect(self) -> Any:
-        session = boto3.Session(**self._session)
+        core = botocore.session.get_session()
+        core.register_component("data_loader", _descriptions)
+        session = boto3.Session(**self._session, botocore_session=core)
         unsigned = self._anonymous or session.get_credentials() is None
         config = Config(
             signature_version=UNSIGNED if unsigned else "s3v4",
