@@ -193,7 +193,9 @@ class LitData(Reader):
 
     def load(self, case: Case) -> Iterable[Any]:
         from litdata import StreamingDataLoader, StreamingDataset
+        from litdata.streaming import downloader
 
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # MinIO on loopback has no TLS
         dataset = StreamingDataset(case.location, cache_dir=case.cache() if case.remote else None, shuffle=True)
         # Its loader goes through an epoch's set-up in new workers.
         return StreamingDataLoader(dataset, **case.batching | {"persistent_workers": False})

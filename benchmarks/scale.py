@@ -114,9 +114,11 @@ def blocks_profile(root: Path) -> Iterator[str]:
 
 
 _OPEN = """
-import json, multiprocessing, sys, time
+import json, multiprocessing, os, sys, time
+begun = time.perf_counter()
 import loaders
 from benchmarks.measure import memory_of
+imports = time.perf_counter() - begun, memory_of(os.getpid(), "Private_Dirty") / 1e6
 started = time.perf_counter()
 dataset = loaders.ShardDataset(sys.argv[1], loaders.TensorRows(8), batch_size=32)
 opened = time.perf_counter()
@@ -127,7 +129,7 @@ first = time.perf_counter()
 for _ in range(2000):
     next(batches)
 workers = [memory_of(child.pid, "Private_Dirty") for child in multiprocessing.active_children()]
-print(json.dumps([opened - started, first - opened, max(workers) / 1e6]))
+print(json.dumps([opened - started, first - opened, max(workers) / 1e6, *imports]))
 """
 
 
@@ -165,14 +167,18 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
         os.link(root / "one/train/000000.tar", root / "all" / file.path)
     table = TableInfo(columns=one.columns, shards=files, index=(index,))
     store.write(MANIFEST, Manifest(layout="arrow-rows", tables={"train": table}).encode())
-    for label, method, step in [("first open", "fork", 0), ("again, resumed", "fork", 300_000), ("again", "spawn", 0)]:
+    runs = [("first open", "fork", 0)] * 3 + [("again, resumed", "fork", 300_000), ("again", "spawn", 0)]
+    for label, method, step in runs:
+        if label == "first open":
+            shutil.rmtree(root / "wds-tools", ignore_errors=True)
         os.sync()  # a cached index that is not yet on disk would count as dirty memory
         command, environment = (
             [sys.executable, "-c", _OPEN, store.url, method, str(step)],
             os.environ | {"XDG_CACHE_HOME": str(root)},
         )
-        opened, first, memory = json.loads(subprocess.check_output(command, env=environment))
+        opened, first, memory, *imports = json.loads(subprocess.check_output(command, env=environment))
         yield f"{label} ({method}): {opened:.2f} s, first batch {first:.2f} s more, {memory:.0f} MB a worker"
+    yield f"importing torch and the package: {imports[0]:.2f} s, {imports[1]:.0f} MB"
     yield f"{count:,} samples: index {index.size / 1e6:.0f} MB, {size_of(root / 'wds-tools') / 1e6:.0f} MB mapped"
 
 

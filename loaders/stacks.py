@@ -44,6 +44,10 @@ class Stack:
             examples = batch.view(self.kind.dtype.bits).reshape(-1, *self.shape)
             for number, low in arrivals:
                 examples[number] = windows[low]
+        elif torch.get_num_threads() == 1:  # as in a worker; a plain copy is then the quickest
+            targets = wide.unbind()
+            for number, low in arrivals:
+                targets[number].copy_(windows[low])
         else:
             rows, targets = max(SERIAL_ELEMENTS * self.shape[0] // wide[0].numel(), 1), wide.unbind()
             parts = {low: window.split(rows) for low, window in windows.items()}
