@@ -118,6 +118,9 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     workload, folder = WORKLOADS[job["workload"]](root), root / (reader.stores_like or job["reader"])
     importlib.import_module(_IMPORTS.get(job["reader"], "boto3"))  # no reader is timed on its imports
     if job["condition"] == "write":
+        for path in (root / "source").rglob("*"):  # every writer finds the source in the page cache
+            if path.is_file():
+                path.read_bytes()
         started = time.perf_counter()
         reader.write(workload, folder)
         returned = time.perf_counter()
