@@ -58,7 +58,7 @@ def measure(job: dict[str, Any], endpoint: str = "http://127.0.0.1:9") -> dict[s
 
 def repeated(job: dict[str, Any], times: int, *arguments: str) -> dict[str, list[float]]:
     results = [measure(job, *arguments) for _ in range(times)]
-    return {name: [value for each in results for value in each.get(name, ())] for name in results[0]}
+    return {name: [value for each in results for value in each[name]] for name in results[0] if all(results)}
 
 
 def from_s3(
@@ -74,8 +74,9 @@ def from_s3(
         yield (direct := job | {"condition": "s3"}) | repeated(direct, repeats, endpoint)
     if "s3+50ms" in conditions:
         with delayed(endpoint, 0.05) as (address, received):
-            result = (slow := job | {"condition": "s3+50ms"}) | repeated(slow, repeats, address)
-            yield result | {"fetched": [received.value / repeats / len(WORKLOADS[job["workload"]](folder))]}
+            if result := repeated(slow := job | {"condition": "s3+50ms"}, repeats, address):
+                examples = repeats * len(WORKLOADS[job["workload"]](folder))
+                yield slow | result | {"fetched": [received.value / examples]}
     for key in files:
         client.delete_object(Bucket="bench", Key=key)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import urllib3
 
 from benchmarks.readers import READERS, Case
 from benchmarks.workloads import WORKLOADS
@@ -113,6 +114,17 @@ def training(loader: Iterable[Any]) -> dict[str, Any]:
     return {"lost": [100 * (1 - idle / busy) for idle, busy in pairs], "step": [25 * median(idle for idle, _ in pairs)]}
 
 
+def drop_connections_at_fork() -> None:
+    """Mosaic's and Energon's workers inherit the parent's open connection, and then read each other's responses."""
+    initialise = urllib3.PoolManager.__init__
+
+    def tracked(pools: urllib3.PoolManager, *arguments: Any, **options: Any) -> None:
+        initialise(pools, *arguments, **options)
+        os.register_at_fork(after_in_child=pools.clear)
+
+    urllib3.PoolManager.__init__ = tracked
+
+
 def run(job: dict[str, Any]) -> dict[str, Any]:
     root, reader = Path(job["root"]), READERS[job["reader"]]
     workload, folder = WORKLOADS[job["workload"]](root), root / (reader.stores_like or job["reader"])
@@ -131,6 +143,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
             "unsynced": [returned - started],
             "stored": [size / len(workload)],
         }
+    if job["reader"] in ("mosaic", "energon"):
+        drop_connections_at_fork()
     (scratch := root / "scratch").mkdir(exist_ok=True)
     case = Case(workload, job.get("location", str(folder)), job["workers"], scratch)
     try:

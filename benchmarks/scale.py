@@ -178,6 +178,10 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
         )
         opened, first, memory, *imports = json.loads(subprocess.check_output(command, env=environment))
         yield f"{label} ({method}): {opened:.2f} s, first batch {first:.2f} s more, {memory:.0f} MB a worker"
+    started, piece = time.perf_counter(), os.urandom(1 << 20)
+    with open(root / "plain", "wb") as plain:
+        plain.writelines([piece] * (size_of(root / "wds-tools") >> 20))
+    yield f"plainly writing as many bytes as the mapped index has: {time.perf_counter() - started:.2f} s"
     yield f"importing torch and the package: {imports[0]:.2f} s, {imports[1]:.0f} MB"
     yield f"{count:,} samples: index {index.size / 1e6:.0f} MB, {size_of(root / 'wds-tools') / 1e6:.0f} MB mapped"
 

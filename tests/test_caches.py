@@ -5,6 +5,7 @@ import pytest
 from judges import flip, hashes, in_order, run, same_batches
 
 import loaders
+import wds_tools
 from wds_tools import index_cache
 
 
@@ -69,3 +70,13 @@ def test_a_large_index_is_decoded_once_and_again_if_its_copy_is_damaged(rows, re
         if damage:
             flip(mapped, mapped.read_bytes().index(b"row 7"))
     assert fetches == [1, 0, 1]
+
+
+def test_a_mapped_index_keeps_columns_whose_names_look_like_paths_apart(tmp_path, monkeypatch):
+    meta = {"a": {"b": 1, "c": [2]}, "a.b": "text", "none": None}
+    with wds_tools.DatasetWriter(tmp_path / "dest") as writer:
+        writer.write("one", {"x": builders.noise(1, 2), "x.y": builders.noise(2, 3)}, meta)
+    monkeypatch.setattr(index_cache, "MAPPED_FROM_SAMPLES", 1)
+    for _ in range(2):
+        (batch,) = in_order(tmp_path / "dest", cache_dir=tmp_path / "cache")
+        assert batch["meta"] == [meta] and batch["x.y"][0].equal(builders.noise(2, 3))

@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from wds_tools.errors import DataError, MissingFileError
-from wds_tools.format.index import SAMPLE_COLUMNS, TENSOR_COLUMNS, is_repetitive, join_rows, tensor_names
+from wds_tools.format.index import SAMPLE_COLUMNS, TENSOR_COLUMNS, as_field, is_repetitive, joined_schema, tensor_names
 from wds_tools.format.manifest import StoredFile, TableInfo
 from wds_tools.storage import Store
 
@@ -34,7 +35,7 @@ def load_index(store: Store, info: TableInfo, cache_dir: str | None) -> Any:
         ):
             with suppress(OSError):  # a read-only or full home is no reason to fail
                 return _through_cache(store, info, Path(parent, "index"), name)
-    return _decode(store, info)
+    return pa.table(dict(_decode(store, info)))
 
 
 def _through_cache(store: Store, info: TableInfo, folder: Path, name: str) -> Any:
@@ -46,22 +47,32 @@ def _through_cache(store: Store, info: TableInfo, folder: Path, name: str) -> An
         if (rows := _map(folder, name)) is not None:
             return rows
         _forget_unused(folder)
-        temporary, rows = folder / f"{name}.tmp", _decode(store, info)
+        temporary = folder / f"{name}.tmp"
         try:
-            with pa.ipc.new_file(str(temporary), rows.schema) as writer:
-                writer.write_table(rows)
-            del rows
+            with pa.OSFile(str(temporary), "wb") as file:
+                for column, values in _decode(store, info):  # a stream each, so only one is ever in memory
+                    with pa.ipc.new_stream(file, pa.schema([(column, values.type)])) as writer:
+                        writer.write_table(pa.table({column: values}))
+                    del values
             data = _bytes_of(temporary)
             temporary.replace(folder / f"{name}.{xxhash.xxh3_64_hexdigest(data)}.arrow")
         finally:
             temporary.unlink(missing_ok=True)
             pa.default_memory_pool().release_unused()
-        return pa.ipc.open_file(pa.py_buffer(data)).read_all()
+        return _table_in(data)
 
 
 def _bytes_of(path: Path) -> mmap.mmap:
     with open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _table_in(data: mmap.mmap) -> Any:
+    file, columns = pa.BufferReader(pa.py_buffer(data)), {}
+    while file.tell() < len(data):
+        stream = pa.ipc.open_stream(file).read_all()
+        columns[stream.column_names[0]] = stream.column(0)
+    return pa.table(columns)
 
 
 def _map(folder: Path, name: str) -> Any:
@@ -70,7 +81,7 @@ def _map(folder: Path, name: str) -> Any:
             data = _bytes_of(path)
             if path.suffixes[0] == f".{xxhash.xxh3_64_hexdigest(data)}":
                 os.utime(path)
-                return pa.ipc.open_file(pa.py_buffer(data)).read_all()
+                return _table_in(data)
         path.unlink(missing_ok=True)
     return None
 
@@ -82,29 +93,41 @@ def _forget_unused(folder: Path) -> None:
                 path.unlink()
 
 
-def _decode(store: Store, info: TableInfo) -> Any:
+def _decode(store: Store, info: TableInfo) -> Iterator[tuple[str, Any]]:
     try:
-        parts = [_read(store, file, info) for file in info.index]
-        return join_rows(parts, info.columns, dictionaries=True).unify_dictionaries().combine_chunks()
+        parts = [_IndexFile(store, file, info) for file in info.index]
+        for field in joined_schema((part.schema for part in parts), info.columns):
+            field = field.with_type(pa.dictionary(pa.int32(), pa.string())) if is_repetitive(field.name) else field
+            rows = pa.concat_tables(pa.table({field.name: part.column(field)}) for part in parts)
+            yield field.name, rows.unify_dictionaries().combine_chunks().column(0)
+            del rows
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{store.name(info.index[0].path)} cannot be read: {error}. {_REBUILD}") from None
 
 
-def _read(store: Store, file: StoredFile, info: TableInfo) -> Any:
-    damaged = DataError(f"{store.name(file.path)} is damaged: it is not what dataset.json describes. {_REBUILD}")
-    try:
-        if not store.remote and store.size(file.path) != file.size or file.size > 1 << 36:
-            raise damaged
-        data = store.read_range(file.path, 0, file.size)
-    except MissingFileError:
-        raise MissingFileError(f"{store.name(file.path)} does not exist. {_REBUILD}") from None
-    if xxhash.xxh3_64_hexdigest(data) != file.checksum:
-        raise damaged
-    schema = pq.read_schema(pa.BufferReader(data))
-    needed = [*SAMPLE_COLUMNS, *(f"{part}:{name}" for name in tensor_names(schema) for part in TENSOR_COLUMNS)]
-    if not {*needed, *(f"meta:{name}" for name in info.columns)} <= set(schema.names):
-        raise damaged
-    rows = pq.ParquetFile(pa.BufferReader(data), read_dictionary=list(filter(is_repetitive, schema.names))).read()
-    if len(rows) != file.samples or any(rows[name].null_count for name in needed):
-        raise damaged
-    return rows
+class _IndexFile:
+    def __init__(self, store: Store, file: StoredFile, info: TableInfo) -> None:
+        self._name, self._samples = store.name(file.path), file.samples
+        try:
+            self._require((store.remote or store.size(file.path) == file.size) and file.size <= 1 << 36)
+            data = store.read_range(file.path, 0, file.size)
+        except MissingFileError:
+            raise MissingFileError(f"{self._name} does not exist. {_REBUILD}") from None
+        self._require(xxhash.xxh3_64_hexdigest(data) == file.checksum)
+        self.schema = pq.read_schema(pa.BufferReader(data))
+        self._names = set(self.schema.names)
+        tensors = (f"{part}:{name}" for name in tensor_names(self.schema) for part in TENSOR_COLUMNS)
+        self._require({*SAMPLE_COLUMNS, *tensors, *(f"meta:{name}" for name in info.columns)} <= self._names)
+        self._require(len(self._names) == len(self.schema))
+        self._file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=list(filter(is_repetitive, self._names)))
+
+    def _require(self, sound: bool) -> None:
+        if not sound:
+            raise DataError(f"{self._name} is damaged: it is not what dataset.json describes. {_REBUILD}")
+
+    def column(self, field: Any) -> Any:
+        values = self._file.read([field.name])[field.name] if field.name in self._names else None
+        if values is not None:
+            self._require(len(values) == self._samples and (field.name.startswith("meta:") or not values.null_count))
+            values.validate(full=True)  # Parquet does not check that text is UTF-8
+        return as_field(values, field, self._samples)

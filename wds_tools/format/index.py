@@ -1,6 +1,6 @@
 """The index's rows and columns: one row a sample, four columns a tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,24 +90,28 @@ def is_repetitive(column: str) -> bool:
     return column == "time" or column.startswith("type:")
 
 
-def join_rows(parts: Sequence[Any], columns: Columns, *, dictionaries: bool = False) -> Any:
-    """Pieces of one table's index as one, though each may know other tensors."""
-    schema = index_schema(list(dict.fromkeys(name for part in parts for name in tensor_names(part.schema))), columns)
-    if dictionaries:
-        coded = pa.dictionary(pa.int32(), pa.string())
-        schema = pa.schema([each.with_type(coded) if is_repetitive(each.name) else each for each in schema])
+def joined_schema(schemas: Iterable[Any], columns: Columns) -> Any:
+    """The schema of one table's index, though each piece of it may know other tensors."""
+    return index_schema(list(dict.fromkeys(name for schema in schemas for name in tensor_names(schema))), columns)
 
-    def column(part: Any, field: Any) -> Any:
-        if part.schema.get_field_index(field.name) >= 0:
-            values = part[field.name]
-            if values.type != field.type and pa.types.is_nested(values.type):  # Arrow miscasts lists of nulls
-                return pa.array(values.to_pylist(), field.type)
-            return values if values.type == field.type else values.cast(field.type)
-        if is_repetitive(field.name):
-            return pa.repeat("", len(part)).cast(field.type)
-        return pa.repeat(pa.scalar(0, field.type), len(part))
 
-    return pa.concat_tables([pa.table([column(part, each) for each in schema], schema=schema) for part in parts])
+def as_field(values: Any, field: Any, count: int) -> Any:
+    """A piece's column in the joined schema's type. `values` is None if the piece lacks that tensor."""
+    if values is None:
+        return pa.repeat("" if is_repetitive(field.name) else 0, count).cast(field.type)
+    if values.type != field.type and pa.types.is_nested(values.type):  # Arrow miscasts lists of nulls
+        return pa.array(values.to_pylist(), field.type)
+    return values if values.type == field.type else values.cast(field.type)
+
+
+def join_rows(parts: Sequence[Any], columns: Columns) -> Any:
+    schema = joined_schema((part.schema for part in parts), columns)
+
+    def conformed(part: Any) -> Any:
+        own = dict(zip(part.column_names, part.columns, strict=True))
+        return pa.table([as_field(own.get(field.name), field, len(part)) for field in schema], schema=schema)
+
+    return pa.concat_tables(map(conformed, parts))
 
 
 def encode_index(rows: Any) -> Any:
