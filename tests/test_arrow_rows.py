@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from builders import noise
-from judges import convert, in_order, run, same, stack
+from judges import convert, hashes, in_order, run, same, stack
 
 import loaders
 import wds_tools
@@ -165,3 +165,12 @@ def test_a_repeated_id_is_fetched_by_its_key(tmp_path):
 def test_a_text_over_the_limit_is_refused_before_training(rows):
     with pytest.raises(wds_tools.DataError, match="r4 has 5 tokens.*max_text_length of 4"):
         loaders.ShardDataset(rows.dest, loaders.TensorRows(None, max_text_length=4))
+
+
+def test_a_converted_datasets_index_is_never_taken_for_rows(tmp_path):
+    made = builders.rows(tmp_path, 3)
+    dest = convert(made)
+    assert "already a dataset" in run("convert", dest, tmp_path / "again", status=2)
+    want = hashes(dest)
+    dest.rename(made.source / "earlier")
+    assert hashes(convert(made)) == want

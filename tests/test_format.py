@@ -20,6 +20,7 @@ from judges import copy_of, hashes, in_order, read_tars, run, same
 import loaders
 import wds_tools
 from wds_tools.format.keys import Stems, make_key
+from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.tensors import DTYPES
 
 
@@ -170,3 +171,10 @@ def test_offsets_past_4_gib_are_read(tmp_path):
         file.write(text.tobuf() + b"far".ljust(1536, b"\0"))
     run("index", tmp_path / "big.tar", tmp_path / "d")
     assert loaders.ShardDataset(tmp_path / "d").fetch("b")["txt"] == ["far"]
+
+
+def test_a_manifest_with_an_empty_table_is_refused(tmp_path):
+    empty = Manifest(layout="arrow-rows", tables={"train": TableInfo()})
+    (tmp_path / "dataset.json").write_bytes(empty.encode())
+    with pytest.raises(wds_tools.DataError, match="the index of train is missing"):
+        wds_tools.open_dataset(tmp_path)

@@ -107,7 +107,12 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
         document = json.loads(data)
     except (ValueError, RecursionError):
         raise DataError(f"{name} is not valid JSON. Copy it again.") from None
-    return manifest_from_json(document, name)
+    manifest = manifest_from_json(document, name)
+    for table, info in manifest.tables.items():  # only an unfinished conversion has empty tables
+        first = min((shard.revision for shard in info.shards), default=0)
+        if not any(file.revision <= first for file in info.index):
+            raise DataError(f"{name} is damaged: the index of {table} is missing. Copy it again.")
+    return manifest
 
 
 def manifest_from_json(document: Any, name: str) -> Manifest:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError, import_extra
+from wds_tools.format.manifest import MANIFEST
 from wds_tools.sources.files import is_clutter, open_file, stamp_of, walk
 from wds_tools.sources.text import read_json
 from wds_tools.storage import StorageOptions, Store, open_store, scheme_of, split_file
@@ -43,8 +44,12 @@ class ArrowFiles:
             remote = {self._only: str(self.store.size(self._only))} if self._only else self.store.stamps()
         paths = [self._only] if self._only else filter(_is_kept, remote or self._walk())
         tables: dict[str, list[str]] = {}
-        for path in sorted(paths):
+        paths = sorted(paths)
+        indexes = {self._index_folder(path) for path in paths if os.path.basename(path) == MANIFEST}
+        for path in paths:
             folder, name = os.path.split(path)
+            if folder in indexes:
+                continue
             if os.path.basename(folder) == _LANCE:
                 tables.setdefault(os.path.dirname(folder) + "/", []).append(path)
             elif name == "state.json" or name.lower().endswith(SUFFIXES):
@@ -59,6 +64,15 @@ class ArrowFiles:
             name: stamps.get(name) or remote.get(name) or self._stamp(name)
             for name in sorted(order, key=order.__getitem__)
         }
+
+    def _index_folder(self, manifest: str) -> str | None:
+        """Where a converted dataset keeps its Parquet index, which must not be taken for rows."""
+        head = self.store.read_range(manifest, 0, min(self.store.size(manifest), 256))
+        if b'"wds-tools"' not in head:
+            return None
+        if manifest == MANIFEST:
+            raise ValueError(f"{self.store.url} is already a dataset. To move it, use: shardify copy")
+        return os.path.join(os.path.dirname(manifest), "index")
 
     def _walk(self) -> Iterator[str]:
         return iter(()) if self.store.remote else walk(Path(self.store.url))
