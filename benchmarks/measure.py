@@ -55,6 +55,10 @@ def memory_in_use() -> int:
     return sum(memory_of(pid, "Pss_Anon", "Pss_Shmem") for pid in processes(os.getpid()))
 
 
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def evict(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with open(path, "rb") as file:
@@ -137,11 +141,10 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         reader.write(workload, folder)
         returned = time.perf_counter()
         os.sync()
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         return {
             "seconds": [time.perf_counter() - started],
             "unsynced": [returned - started],
-            "stored": [size / len(workload)],
+            "stored": [size_of(folder) / len(workload)],
         }
     if job["reader"] in ("mosaic", "energon"):
         drop_connections_at_fork()

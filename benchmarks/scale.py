@@ -12,6 +12,7 @@ import time
 import timeit
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ import xxhash
 
 import loaders
 import wds_tools
-from benchmarks.measure import evict, memory_of, one_epoch, processes
+from benchmarks.measure import evict, memory_of, one_epoch, processes, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
 from benchmarks.workloads import Blocks, Rows, Spans, make_source
 from wds_tools.converting.commit import write_index
@@ -47,15 +48,18 @@ def watched(*command: Any) -> tuple[float, float]:
     return time.perf_counter() - started, peak / 1e6
 
 
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+@contextmanager
+def bench_bucket() -> Iterator[str]:
+    """The endpoint of a server with an empty s3://bench, to which the environment now points."""
+    with s3_server() as endpoint:
+        os.environ.update(s3_environment(endpoint))
+        s3_client(endpoint).create_bucket(Bucket="bench")
+        yield endpoint
 
 
 def real_clips(root: Path) -> Iterator[str]:
     make_source(workload := Spans(root, clips=2, chunks=54), root)
-    with s3_server() as endpoint:
-        os.environ.update(s3_environment(endpoint))
-        s3_client(endpoint).create_bucket(Bucket="bench")
+    with bench_bucket():
         seconds, memory = watched(*SHARDIFY, "convert", workload.source, "s3://bench", "--val-clips", 0)
         stored, source = sum(open_store("s3://bench").list().values()), size_of(workload.source)
         yield f"2 clips, {source / 1e6:,.0f} MB, to S3: {seconds:.1f} s, {memory:.0f} MB; {stored / source:.4f}x stored"
@@ -70,9 +74,7 @@ def real_clips(root: Path) -> Iterator[str]:
 
 def latency(root: Path) -> Iterator[str]:
     make_source(workload := Rows(root), root)
-    with s3_server() as endpoint, delayed(endpoint, 0) as near, delayed(endpoint, 0.05) as far:
-        os.environ.update(s3_environment(endpoint))
-        s3_client(endpoint).create_bucket(Bucket="bench")
+    with bench_bucket() as endpoint, delayed(endpoint, 0) as near, delayed(endpoint, 0.05) as far:
         wds_tools.convert(workload.source, "s3://bench")
         for workers in (0, 2):
             datasets = [

@@ -87,8 +87,11 @@ def _send(batch: Any, device: torch.device) -> None:
 def _recipe_for(dataset: Dataset, split: str) -> Recipe:
     """The layout's own, with stand-ins for what only the user could supply."""
     recipe: Any = default_recipe(dataset.layout)
-    stand_ins = {"tokenizer": _byte_ids, "with_target": "target" in dataset.table(split).tensors}
-    return replace(recipe, **{name: value for name, value in stand_ins.items() if hasattr(recipe, name)})
+    if hasattr(recipe, "tokenizer"):
+        recipe = replace(recipe, tokenizer=_byte_ids)
+    if hasattr(recipe, "with_target"):
+        recipe = replace(recipe, with_target="target" in dataset.table(split).tensors)
+    return recipe
 
 
 def _byte_ids(text: str) -> list[int]:

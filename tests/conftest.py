@@ -26,6 +26,9 @@ def sealed_environment(tmp_path_factory):
             patch.delenv(name)
         for name, value in s3_environment("http://127.0.0.1:9").items():
             patch.setenv(name, value)
+        for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+            patch.setenv(name, "1")
+        patch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/sys/class/net/lo") else "lo0")
         yield

@@ -67,9 +67,6 @@ def test_snippets_run(page, files, tmp_path, bucket, monkeypatch):
 
 @pytest.mark.integration
 def test_the_lines_for_other_readers_run(files, tmp_path, bucket, monkeypatch):
-    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     assert run_page(REPOSITORY / "docs/format.md", files, tmp_path, bucket, monkeypatch, heavy=True) == 3
 
 

@@ -25,10 +25,7 @@ def test_wids_reads_the_train_split(stream, tmp_path):
         same(safetensors.torch.load(dataset[number][".safetensors"].read()), want[key]["safetensors"])
 
 
-def test_hugging_face_datasets_reads_the_splits_and_nothing_else(tmp_path, monkeypatch):
-    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+def test_hugging_face_datasets_reads_the_splits_and_nothing_else(tmp_path):
     import datasets
 
     def late(i):
