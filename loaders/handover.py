@@ -5,10 +5,10 @@ A flag at the head of a slot is raised for each tensor sent, and lowered when th
 a name, so nothing outlives `kill -9`, and /dev/shm is not needed.
 """
 
+import atexit
 import itertools
 import os
 import threading
-import time
 import weakref
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
@@ -96,7 +96,8 @@ class _Receiver:
 
     def __init__(self) -> None:
         self.slots: dict[tuple[int, int], memoryview] = {}
-        self._lock = threading.Lock()
+        self._lock, self._exiting = threading.Lock(), threading.Event()
+        self._sweeper: threading.Thread | None = None
 
     def add(self, name: tuple[int, int], fd: int, capacity: int) -> None:
         try:
@@ -105,12 +106,18 @@ class _Receiver:
             os.close(fd)
         with self._lock:
             if not self.slots:
-                threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True).start()
+                self._sweeper = threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True)
+                self._sweeper.start()
             self.slots[name] = memory
 
+    def stop(self) -> None:
+        """A thread that frees a tensor while Python shuts down aborts the process."""
+        self._exiting.set()
+        if self._sweeper:
+            self._sweeper.join()
+
     def _sweep(self) -> None:
-        while True:
-            time.sleep(_SWEEP_SECONDS)
+        while not self._exiting.wait(_SWEEP_SECONDS):
             with self._lock:
                 living = {pid for pid in {pid for pid, _ in self.slots} if os.path.exists(f"/proc/{pid}")}
                 self.slots = {
@@ -150,6 +157,7 @@ _worker_pool = PerProcess(_make_worker_pool)
 _receiver = PerProcess(_Receiver)
 # A new worker must not keep the slots of earlier ones alive.
 os.register_at_fork(after_in_child=_receiver.get)
+atexit.register(lambda: _receiver.get().stop())
 
 
 def handover_pool() -> Pool | None:

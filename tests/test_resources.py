@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -130,3 +131,16 @@ def test_a_killed_worker_raises_and_the_next_pass_works(rows, ours):
                 os.kill((set(multiprocessing.active_children()) - others).pop().pid, signal.SIGKILL)
                 time.sleep(0.1)
     assert len(set(keys(loader))) == 21
+
+
+def test_no_thread_of_ours_is_running_when_python_shuts_down(rows):
+    script = (
+        "import atexit, sys, threading\n"
+        "names = lambda: print([each.name for each in threading.enumerate() if 'wds-tools' in each.name])\n"
+        "atexit.register(names)\n"  # the first to be registered is the last to run
+        "import loaders\n"
+        "next(batches := iter(loaders.Loader(loaders.ShardDataset(sys.argv[1]), num_workers=1)))\n"
+        "names()\n"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, rows.dest], text=True, timeout=120)
+    assert output.splitlines() == ["['wds-tools-unmap']", "[]"]
