@@ -52,7 +52,7 @@ class Retries:
         self._failures += 1
         waited = time.monotonic() - self._since
         limit = min(self._patience.retry_seconds, FIRST_CONTACT_SECONDS if never_reached else float("inf"))
-        delay = min(0.025 * 2 ** min(self._failures, 10), 3.0, max(limit - waited, 0)) * _jitter.uniform(0.5, 1)
+        delay = min(min(0.025 * 2 ** min(self._failures, 10), 3.0) * _jitter.uniform(0.5, 1), limit - waited + 0.001)
         if waited >= limit or getattr(_thread, "cancelled", threading.Event()).wait(delay):
             raise StoreError(
                 f"{self._name}: {problem}, still after {self._failures} tries in {waited:.0f} s. "
