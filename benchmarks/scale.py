@@ -26,7 +26,8 @@ import xxhash
 
 import loaders
 import wds_tools
-from benchmarks.measure import evict, memory_of, one_epoch, processes, size_of
+from benchmarks.children import memory_of, processes
+from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
 from benchmarks.workloads import Blocks, Rows, Spans, make_source
 from wds_tools.converting.commit import write_index
@@ -119,7 +120,7 @@ _OPEN = """
 import json, multiprocessing, os, sys, time
 begun = time.perf_counter()
 import loaders
-from benchmarks.measure import memory_of
+from benchmarks.children import memory_of
 imports = time.perf_counter() - begun, memory_of(os.getpid(), "Private_Dirty") / 1e6
 started = time.perf_counter()
 dataset = loaders.ShardDataset(sys.argv[1], loaders.TensorRows(8), batch_size=32)
@@ -230,17 +231,12 @@ def against_plain_io(root: Path) -> Iterator[str]:
 
     for name, workload in (("spans", Spans(root / "spans", clips=3, chunks=54)), ("blocks", Blocks(root / "blocks"))):
         make_source(workload, root / name)
-        dest, buffer = root / name / "dest", bytearray(1 << 20)
+        dest = root / name / "dest"
+        read = partial(read_through, dest)
 
         def clear(dest: Path = dest) -> None:
             shutil.rmtree(dest, ignore_errors=True)
             os.sync()
-
-        def read(dest: Path = dest, buffer: bytearray = buffer) -> None:
-            for path in dest.rglob("*.tar"):
-                with open(path, "rb", buffering=0) as file:
-                    while file.readinto(buffer):
-                        pass
 
         copying = best(lambda: (subprocess.run(["cp", "-r", workload.source, dest], check=True), os.sync()), clear)  # noqa: B023
         converting = best(partial(wds_tools.convert, workload.source, dest, **workload.options), clear)
