@@ -3,26 +3,22 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from loaders.buffers import Pool
-from loaders.fields import Cut, Field, Shape, cut_field
+from loaders.copies import lone_copies
+from loaders.fields import Cut, Field, Shape, cut_field, torch_dtype
 from loaders.reading import Read, Reader, merge
-from loaders.stacks import SERIAL_ELEMENTS, Stack, as_stack
+from loaders.stacks import Stack, as_stack
 from loaders.unfinished import Mask, Packed
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, RawTensor
 
 _LOCAL_TASK_BYTES = 8 << 20
-
-
-def torch_dtype(dtype: Dtype) -> torch.dtype:
-    if not hasattr(torch, dtype.name):
-        raise ValueError(f"torch {torch.__version__} has no {dtype.name}. Upgrade torch.")
-    return getattr(torch, dtype.name)
 
 
 @cache
@@ -40,14 +36,8 @@ def _tensor(memory: np.ndarray, dtype: torch.dtype, shape: Shape) -> torch.Tenso
     return torch.frombuffer(memory, dtype=dtype).view(shape) if len(memory) else torch.empty(shape, dtype=dtype)
 
 
-def _cat_converts(stored: torch.dtype, wanted: torch.dtype) -> bool:
-    return stored.is_floating_point and wanted.is_floating_point and min(stored.itemsize, wanted.itemsize) > 1
-
-
 def _widen(narrow: torch.Tensor, wide: torch.Tensor) -> None:
-    if _cat_converts(narrow.dtype, wide.dtype):
-        torch.cat(narrow.view(-1).split(SERIAL_ELEMENTS), out=wide.view(-1))
-    else:
+    with lone_copies():
         wide.copy_(narrow)
 
 
@@ -63,11 +53,18 @@ class Located:
             return torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
         if value.decode:
             return value
-        if self.reader.direct and (stack := as_stack(value)):
-            stored = torch_dtype(stack.kind.dtype)
-            if value.dtype in (None, stored) or _cat_converts(stored, value.dtype or stored):
-                return stack
-        return cut_field(value)
+        return self.reader.direct and as_stack(value) or cut_field(value)
+
+
+def locate_together(plan: Mapping[str, Any], sizes: Sequence[int], reader: Reader) -> list[Located] | None:
+    """Batches of `sizes` from one plan for them all, unless a field's shape would depend on who shares a batch."""
+    values: dict[str, Any] = {
+        name: as_stack(value) if isinstance(value, Field) else value for name, value in plan.items()
+    }
+    if any(value is None for value in values.values()):
+        return None
+    parts = (slice(begin, end) for begin, end in pairwise(accumulate(sizes, initial=0)))
+    return [Located({name: value[part] for name, value in values.items()}, reader) for part in parts]
 
 
 class Assembly:
@@ -78,7 +75,7 @@ class Assembly:
 
     def __init__(self, plan: Located, pool: Pool, *, unfinished: bool = False) -> None:
         self._reader, self._pool, self._unfinished = plan.reader, pool, unfinished
-        self._stacks: list[Callable[[], None]] = []
+        self._stacks: list[tuple[Stack, torch.Tensor, np.ndarray]] = []
         self._batch: dict[str, Any] = {}
         self.reads: list[Read] = []
         self._last: list[Callable[[], Any]] = []
@@ -93,7 +90,7 @@ class Assembly:
             else:
                 self._batch[name] = value
 
-    def tasks(self) -> Sequence[Callable[[], None]]:
+    def tasks(self, parts: int) -> Sequence[Callable[[], None]]:
         groups: list[list[Read]] = [[]]
         if self._reader.remote:
             groups = merge(self.reads) or groups
@@ -106,7 +103,9 @@ class Assembly:
                 groups[-1].append(read)
                 size += read.size * (16 if read.then else 1)  # decoding costs far more than reading
         stacks, self._stacks, self.reads = self._stacks, [], []
-        return [partial(self._reader.run, group) for group in groups if group] + [partial(_each, stacks)] * bool(stacks)
+        return [partial(self._reader.run, group) for group in groups if group] + [
+            task for stack, batch, memory in stacks for task in stack.tasks(self._reader, batch, memory, parts)
+        ]
 
     def finish(self) -> dict[str, Any]:
         while self._last:
@@ -119,7 +118,7 @@ class Assembly:
         return self._pool.take(size)
 
     def _add_stack(self, name: str, stack: Stack) -> None:
-        stored, shape = torch_dtype(stack.kind.dtype), (len(stack.lows), *stack.shape)
+        stored, shape = stack.stored, (len(stack.lows), *stack.shape)
         dtype = stack.wanted.dtype or stored
         read_as = stored if self._unfinished else dtype
         memory = self._take(math.prod(shape) * read_as.itemsize)
@@ -127,7 +126,7 @@ class Assembly:
         self._batch[name] = (
             tensor if read_as == dtype else Packed(tensor, [stack.shape] * shape[0], stack.shape, dtype, 0)
         )
-        self._stacks.append(partial(stack.fill, self._reader, memory, stored, None if read_as == stored else tensor))
+        self._stacks.append((stack, tensor, memory))
 
     def _add(self, name: str, cut: Cut) -> None:
         wanted = cut.wanted
@@ -241,11 +240,6 @@ class Assembly:
 
 def _dtype_of(dtype: torch.dtype) -> Dtype:
     return RawTensor.of(torch.empty(0, dtype=dtype)).dtype
-
-
-def _each(steps: list[Callable[[], None]]) -> None:
-    for step in steps:
-        step()
 
 
 def _fill(array: np.ndarray, bits: int) -> None:

@@ -53,6 +53,9 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
     def _plan(self, place: Place, step: int) -> Located:
         raise NotImplementedError
 
+    def _plans(self, place: Place, steps: range) -> Iterator[Located]:
+        return map(partial(self._plan, place), steps)
+
     def _run(self, revision: int) -> dict[str, Any]:
         """What must be equal for a position to mean the same. `revision` is 0 for the one that was opened."""
         raise NotImplementedError
@@ -90,7 +93,7 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         worker, workers = worker_share()
         pool = handover_pool() or self._pool.get()
         steps = range(worker, self._steps_after(place), workers or 1)[skip:]
-        plans, limits = map(partial(self._plan, place), steps), limits_for(remote=self._is_remote(), workers=workers)
+        plans, limits = self._plans(place, steps), limits_for(remote=self._is_remote(), workers=workers)
         return read_ahead(plans, partial(Assembly, pool=pool, unfinished=unfinished), limits)
 
     def _staged(self, place: Place, read: Callable[[Place], Iterator[Any]]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Stored tensors kept close by, in memory and on a local disk. Both go by checksum and size, so neither goes stale."""
 
 import fcntl
+import mmap
 import os
 import re
 import shutil
@@ -38,6 +39,14 @@ class MemoryCache:
             self._items[key] = data
             while self._size > self.limit:
                 self._size -= len(self._items.popitem(last=False)[1]) + 256
+
+
+class KeptRows:
+    """One tensor of a small shared table, a row for each sample, so that a batch's rows are gathered in one call."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self.rows = np.frombuffer(mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE), np.uint8).reshape(count, size)
+        self.present, self.lock = np.zeros(count, bool), threading.Lock()
 
 
 @dataclass(frozen=True)

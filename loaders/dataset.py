@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from loaders.assembly import Assembly, Located
+from loaders.assembly import Assembly, Located, locate_together
 from loaders.batches import Batches
 from loaders.caches import DiskCache
 from loaders.catalog import Catalog, Condition, Settings
@@ -24,10 +24,13 @@ from loaders.recipes.base import Recipe
 from loaders.recipes.members import copy_bytes
 from loaders.state import describe
 from wds_tools.dataset import open_dataset
+from wds_tools.errors import DataError
 from wds_tools.format.tensors import parse_type
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.table import Table
 from wds_tools.units import parse_size, require_integer
+
+_PLANNED_TOGETHER = 512  # examples
 
 
 class ShardDataset(Batches):
@@ -84,6 +87,7 @@ class ShardDataset(Batches):
         )
         disk = DiskCache.open(self._dataset.cache_dir, limit) if self._dataset.cache_dir else None
         self._reader = Reader(self._dataset, verify=verify, disk=disk)
+        self._dataset.preload(split)
         self._catalogs = {0: Catalog(self._dataset, self._settings)}
         self._runs: dict[tuple[int, int], dict[str, Any]] = {}
 
@@ -113,7 +117,7 @@ class ShardDataset(Batches):
         return SharedTable(self, self._catalog(0).index.shared(table))
 
     def _now(self, plan: dict[str, Any]) -> dict[str, Any]:
-        limits = Limits(threads=8 if self._reader.remote else 1, batches=1, tasks=1, size=1)
+        limits = Limits(threads=7 if self._reader.remote else 0, batches=1, tasks=1, size=1, caller_works=True)
         (batch,) = read_ahead([Located(plan, self._reader)], partial(Assembly, pool=self._pool.get()), limits)
         return batch
 
@@ -135,6 +139,28 @@ class ShardDataset(Batches):
         catalog, (rank, world_size) = self._catalog(place.revision), self._ranks()
         numbers, filler = catalog.order(world_size).batch(place.epoch, place.consumed, step, rank)
         return Located(catalog.plan(catalog.examples.take(numbers), place.epoch, filler=filler), self._reader)
+
+    def _plans(self, place: Place, steps: range) -> Iterator[Located]:
+        """For small examples, planning costs as much as reading, and little more for many batches than for one."""
+        group = _PLANNED_TOGETHER // self._settings.batch_size
+        # Not inherited: a subclass's plan may look at the batch as a whole.
+        if not (group > 1 and self._reader.direct and vars(type(self._settings.recipe)).get("_plans_each_alone")):
+            yield from super()._plans(place, steps)
+            return
+        for some in (steps[at : at + group] for at in range(0, len(steps), group)):
+            yield from self._plan_together(place, some) or super()._plans(place, some)
+
+    def _plan_together(self, place: Place, steps: range) -> list[Located] | None:
+        catalog, (rank, world_size) = self._catalog(place.revision), self._ranks()
+        batches = [catalog.order(world_size).batch(place.epoch, place.consumed, step, rank) for step in steps]
+        numbers, fillers = zip(*batches, strict=True)
+        if any(fillers):
+            return None
+        try:
+            plan = catalog.plan(catalog.examples.take(np.concatenate(numbers)), place.epoch)
+            return locate_together(plan, list(map(len, numbers)), self._reader)
+        except (ValueError, DataError):  # it is raised again when the batch at fault has its turn
+            return None
 
     def _run(self, revision: int) -> dict[str, Any]:
         settings, world_size = self._settings, self._ranks()[1]

@@ -56,23 +56,29 @@ class Cut:
     pieces: list[list[Piece]]
 
 
-def _each(value: Any, count: int, default: int) -> list[int]:
+def torch_dtype(dtype: Dtype) -> torch.dtype:
+    if not hasattr(torch, dtype.name):
+        raise ValueError(f"torch {torch.__version__} has no {dtype.name}. Upgrade torch.")
+    return getattr(torch, dtype.name)
+
+
+def each_row(value: Any, count: int, default: int) -> list[int]:
     if isinstance(value, np.ndarray | list):
         return list(np.asarray(value).tolist())
     return [default if value is None else int(value)] * count
 
 
 def cut_field(wanted: Field) -> Cut:
-    table, rows = wanted.table, np.asarray(wanted.rows)
-    stored = table.stored(wanted.tensor)
-    if len(rows) and not 0 <= rows.min() <= rows.max() < len(table):
+    table, rows = wanted.table, np.asarray(wanted.rows).tolist()
+    stored, firsts = table.stored(wanted.tensor), table.first.data
+    if rows and not 0 <= min(rows) <= max(rows) < len(table):
         raise DataError(f"A clip refers to a row that {table.name} does not have. Run shardify validate.")
     kinds: list[TensorType | None] = []
     pieces: list[list[Piece]] = []
-    starts, stops = _each(wanted.start, len(rows), 0), _each(wanted.stop, len(rows), 1 << 62)
+    starts, stops = each_row(wanted.start, len(rows), 0), each_row(wanted.stop, len(rows), 1 << 62)
     type_of, code, begins, ends = stored.types.value, stored.code, table.start.data, table.stop.data
-    edges = zip(table.first[rows].tolist(), table.first[rows + 1].tolist(), strict=True)
-    for row, (first, end), start, stop in zip(rows.tolist(), edges, starts, stops, strict=True):
+    for row, start, stop in zip(rows, starts, stops, strict=True):
+        first, end = firsts[row], firsts[row + 1]
         kind = type_of(code[first])
         time = kind and table.time(row).get(wanted.tensor)
         if not time:
@@ -102,6 +108,8 @@ def _kept(kind: TensorType | None, shape: Shape) -> Shape:
 
 def _common_type(wanted: Field, kinds: list[TensorType | None]) -> tuple[Dtype, Shape]:
     distinct = dict.fromkeys(kinds)
+    if len(distinct) == 1 and kinds[0] and not wanted.pad_to:
+        return kinds[0]
     present = [kind for kind in distinct if kind]
     if not present:
         raise DataError(f"{wanted.table.name}: clip {wanted.table.ids(wanted.rows)[0]} has no tensor {wanted.tensor}.")

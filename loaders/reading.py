@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from torch.utils.data import get_worker_info
 
-from loaders.caches import DiskCache, MemoryCache
+from loaders.caches import DiskCache, KeptRows, MemoryCache
 from wds_tools.dataset import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import SHARED
@@ -19,6 +20,7 @@ from wds_tools.storage.base import Range
 from wds_tools.table import StoredTensors, Table
 
 _PIECE = 1 << 20  # hashed while it is still in the processor's cache
+_LONG_PIECE = 4 << 20  # beside a trainer, where each call ends with a wait for the GIL
 _LEAST_RUN = 8 << 10  # shorter runs are quicker to copy into place than to read into place
 _SCRATCH_BYTES = 4 << 20
 _MAX_REQUEST_BYTES = 32 << 20
@@ -69,13 +71,13 @@ def _runs(array: np.ndarray) -> list[memoryview] | None:
     return views
 
 
-def _pieces(views: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+def _pieces(views: Sequence[memoryview], piece: int) -> Iterator[list[memoryview]]:
     group, size = [], 0
     for view in views:
-        for begin in range(0, len(view), _PIECE):
-            group.append(view[begin : begin + _PIECE])
+        for begin in range(0, len(view), piece):
+            group.append(view[begin : begin + piece])
             size += len(group[-1])
-            if 2 * size >= _PIECE:
+            if 2 * size >= piece:
                 yield group
                 group, size = [], 0
     if group:
@@ -85,6 +87,7 @@ def _pieces(views: Sequence[memoryview]) -> Iterator[list[memoryview]]:
 class _ProcessState:
     def __init__(self) -> None:
         self.memory = {True: MemoryCache(_MEMORY_CACHE_BYTES), False: MemoryCache(_LOCAL_MEMORY_CACHE_BYTES)}
+        self.kept: dict[tuple[str, int, str, int], KeptRows | None] = {}
         self.turns = [threading.Lock() for _ in range(251)]
         self.thread = threading.local()
 
@@ -114,6 +117,19 @@ class Reader:
         # The page cache already keeps large local rows, and is as quick to copy from.
         worthwhile = size <= (_MEMORY_CACHE_BYTES // 2 if self.remote else 256 << 10)
         return self._state.get().memory[self.remote] if worthwhile and table.name.startswith(SHARED) else None
+
+    def kept_rows(self, table: Table, tensor: str, size: int) -> KeptRows | None:
+        """Room for those of a shared table's tensors that have `size`, while the allowance lasts."""
+        kept, key = self._state.get().kept, (table.name, len(table.start), tensor, size)  # revisions differ in length
+        if key not in kept:
+            room = _LOCAL_MEMORY_CACHE_BYTES - sum(each.rows.size for each in list(kept.values()) if each)
+            fits = table.name.startswith(SHARED) and len(table.start) * size <= room
+            kept[key] = KeptRows(len(table.start), size) if fits else None
+        return kept[key]
+
+    def quick_reader(self, shard: str) -> Callable[[int, memoryview], bool]:
+        store, path = self.locate(shard)
+        return store.quick_reader(path)
 
     def scratch(self, size: int) -> memoryview:
         """Good until this thread asks again."""
@@ -176,11 +192,12 @@ class Reader:
             raise type(error)(f"Reading {read.name} of key {key} in {read.shard}: {error}") from None
 
     def _fill(self, stretch: Range, views: Sequence[memoryview], read: Read) -> bool:
-        if not self.verify or read.size <= _PIECE:
+        piece = _PIECE if self.remote or get_worker_info() else _LONG_PIECE
+        if not self.verify or read.size <= piece:
             stretch.fill(views)
             return not self.verify or _checksum(views) == read.checksum
         digest = xxhash.xxh3_64()
-        for group in _pieces(views):
+        for group in _pieces(views, piece):
             stretch.fill(group)
             for view in group:
                 digest.update(view)
@@ -188,9 +205,7 @@ class Reader:
 
 
 def _checksum(views: Sequence[memoryview]) -> int:
-    if len(views) == 1:
-        return xxhash.xxh3_64_intdigest(views[0])
-    digest = xxhash.xxh3_64()
+    digest = xxhash.xxh3_64()  # before xxhash 4, only `update` lets go of the GIL
     for view in views:
         digest.update(view)
     return digest.intdigest()

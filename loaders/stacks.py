@@ -1,20 +1,25 @@
 """The quick way for a field of many small tensors that are all alike, where Python would cost more than the reads."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from loaders.fields import Field, Shape
+from loaders.caches import KeptRows
+from loaders.copies import lone_copies
+from loaders.fields import Field, Shape, each_row, torch_dtype
 from loaders.reading import Read, Reader
-from wds_tools.errors import DataError
 from wds_tools.format.tensors import TensorType
 
-SERIAL_ELEMENTS = 32768  # torch's grain size: a longer copy wakes a team of threads for each of ours
 _MAX_TENSOR_BYTES = 1 << 20
 _LEAST_ROWS = 4
+_GROUP_BYTES = 2 << 20
+_LEAST_TASK_BYTES = 2 << 20
 
 
 @dataclass
@@ -24,84 +29,105 @@ class Stack:
     wanted: Field
     samples: np.ndarray
     kind: TensorType
+    stored: torch.dtype
     shape: Shape
     axis: int
     lows: list[int]
 
-    def fill(self, reader: Reader, batch: np.ndarray, stored: torch.dtype, wide: torch.Tensor | None) -> None:
-        """Read into `batch`, which is bytes; or, if there is one, into `wide`, converting on the way."""
-        size, scratch = self.kind.size, reader.scratch(self.kind.size)
-        if wide is None and self.shape == self.kind.shape:
-            for _ in self._read(reader, [batch.data[at : at + size] for at in range(0, len(batch), size)]):
-                pass
-            return
-        whole: Any = np.ndarray(self.kind.shape, self.kind.dtype.bits, scratch)
-        whole = whole if wide is None else torch.frombuffer(scratch, dtype=stored).view(self.kind.shape)
-        before, length = (slice(None),) * self.axis, self.shape[self.axis]
-        windows = {low: whole[(*before, slice(low, low + length))] for low in set(self.lows)}
-        arrivals = zip(self._read(reader, [scratch] * len(self.lows)), self.lows, strict=True)
-        if wide is None:
-            examples = batch.view(self.kind.dtype.bits).reshape(-1, *self.shape)
-            for number, low in arrivals:
-                examples[number] = windows[low]
-        elif torch.get_num_threads() == 1:  # as in a worker; a plain copy is then the quickest
-            targets = wide.unbind()
-            for number, low in arrivals:
-                targets[number].copy_(windows[low])
-        else:
-            rows, targets = max(SERIAL_ELEMENTS * self.shape[0] // wide[0].numel(), 1), wide.unbind()
-            parts = {low: window.split(rows) for low, window in windows.items()}
-            for number, low in arrivals:
-                torch.cat(parts[low], out=targets[number])
+    def __getitem__(self, examples: slice) -> "Stack":
+        return Stack(
+            self.wanted, self.samples[examples], self.kind, self.stored, self.shape, self.axis, self.lows[examples]
+        )
 
-    def _read(self, reader: Reader, views: list[memoryview]) -> Any:
-        """Fill each view in turn, and yield its number."""
-        table, name = self.wanted.table, self.wanted.tensor
-        stored, shards, verify = table.stored(name), table.shard[self.samples].tolist(), reader.verify
-        offsets, checksums, memory = stored.offset, stored.checksum, reader.memory_for(table, self.kind.size)
-        places = {shard: reader.locate(table.info.shards[shard].path) for shard in set(shards)}
-        for number, (sample, shard, view) in enumerate(zip(self.samples.tolist(), shards, views, strict=True)):
-            key = checksums[sample], len(view)
-            if memory and (data := memory.get(key)) is not None:
-                view[:] = data
-            else:
-                store, path = places[shard]
-                try:
-                    store.read_into(path, offsets[sample], view)
-                    good = not verify or xxhash.xxh3_64_intdigest(view) == key[0]
-                except DataError:
-                    good = False
+    def tasks(self, reader: Reader, batch: torch.Tensor, memory: np.ndarray, parts: int) -> list[Callable[[], None]]:
+        """The work of filling `batch`, whose bytes are `memory`, in at most `parts` pieces."""
+        count = len(self.lows)
+        fill: Callable[[Stack, Reader, Any], None] = Stack._through_scratch
+        if batch.dtype != self.stored:
+            target: Any = batch
+        elif self.shape != self.kind.shape:
+            target = memory.view(self.kind.dtype.bits).reshape(count, *self.shape)
+        else:
+            target, fill = memory.reshape(count, -1), Stack._straight
+            if kept := reader.kept_rows(self.wanted.table, self.wanted.tensor, self.kind.size):
+                return [partial(self._from_kept, reader, kept, target)]
+        step = max(-(-count // parts), _LEAST_TASK_BYTES // self.kind.size)
+        return [partial(fill, self[at : at + step], reader, target[at : at + step]) for at in range(0, count, step)]
+
+    def _from_kept(self, reader: Reader, kept: KeptRows, rows: np.ndarray) -> None:
+        if not kept.present[self.samples].all():
+            with kept.lock:
+                missing = np.unique(self.samples[~kept.present[self.samples]]).tolist()
+                self._reading(reader)(missing, [kept.rows[sample].data for sample in missing])
+                kept.present[missing] = True
+        kept.rows.take(self.samples, 0, rows, "clip")  # the default mode would copy twice
+
+    def _straight(self, reader: Reader, rows: np.ndarray) -> None:
+        self._reading(reader)(self.samples.tolist(), [row.data for row in rows])
+
+    def _through_scratch(self, reader: Reader, batch: Any) -> None:
+        """Each tensor is shifted so that the windows lie evenly apart, and one copy then moves several."""
+        size, width, samples = self.kind.size, self.kind.dtype.width, self.samples.tolist()
+        strides = [width * math.prod(self.kind.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        shifts = [low * strides[self.axis] for low in self.lows]
+        first = max(shifts)
+        pitch = size + first
+        group = min(max(_GROUP_BYTES // pitch, 1), len(samples))
+        scratch, read = reader.scratch(group * pitch), self._reading(reader)
+        begins = [first + number % group * pitch - shift for number, shift in enumerate(shifts)]
+        views = [scratch[begin : begin + size] for begin in begins]
+        windows: Any = np.ndarray((group, *self.shape), self.kind.dtype.bits, scratch, first, (pitch, *strides))
+        with lone_copies():
+            if isinstance(batch, torch.Tensor):
+                windows = torch.from_numpy(windows).view(self.stored)
+            for at in range(0, len(samples), group):
+                read(samples[at : at + group], views[at : at + group])
+                batch[at : at + group] = windows if at + group <= len(samples) else windows[: len(samples) - at]
+
+    def _reading(self, reader: Reader) -> Callable[[list[int], list[memoryview]], None]:
+        """A function that reads some of these samples into as many views."""
+        table, name, verify = self.wanted.table, self.wanted.tensor, reader.verify
+        stored, shards, digest = table.stored(name), table.shard.data, xxhash.xxh3_64()
+        used = set(table.shard[self.samples].tolist())
+        readers = {shard: reader.quick_reader(table.info.shards[shard].path) for shard in used}
+
+        def read(samples: list[int], views: list[memoryview]) -> None:
+            for sample, view in zip(samples, views, strict=True):
+                good = readers[shards[sample]](stored.offset[sample], view)
+                if good and verify:
+                    digest.reset()
+                    digest.update(view)  # before xxhash 4, only `update` lets go of the GIL
+                    good = digest.intdigest() == stored.checksum[sample]
                 if not good:  # the general way tries again, and says what is wrong
-                    read = Read(table, name, stored, sample, self.kind)
-                    read.targets.append((np.ndarray(self.kind.shape, self.kind.dtype.bits, view), None))
-                    reader.run([read])
-                elif memory:
-                    memory.put(key, [view])
-            yield number
+                    again = Read(table, name, stored, sample, self.kind)
+                    again.targets.append((np.ndarray(self.kind.shape, self.kind.dtype.bits, view), None))
+                    reader.run([again])
+
+        return read
 
 
 def as_stack(wanted: Field) -> Stack | None:
     table, rows = wanted.table, np.asarray(wanted.rows)
     if len(rows) < _LEAST_ROWS or wanted.pad_to or wanted.blank is not None or wanted.mask or wanted.length:
         return None
-    if not 0 <= rows.min() <= rows.max() < len(table):
+    if not 0 <= min(listed := rows.tolist()) <= max(listed) < len(table):
         return None
     samples, types = table.first[rows], table.stored(wanted.tensor).types
-    codes, times = set(types.codes[samples].tolist()), set(table.times.codes[samples].tolist())
+    codes, times = types.distinct(samples), table.times.distinct(samples)
     kind = types.value(codes.pop())
     if codes or not kind or not kind.shape or not 0 < kind.size <= _MAX_TENSOR_BYTES or len(times) > 1:
         return None
     time = table.times.value(times.pop()).get(wanted.tensor)
     if time is None:
-        return Stack(wanted, samples, kind, kind.shape, 0, [0] * len(rows))
-    steps = table.stop[samples]
-    start, stop = (
-        np.zeros_like(steps) + (0 if wanted.start is None else wanted.start),
-        steps if wanted.stop is None else wanted.stop,
-    )
-    lows = time.at(start)
-    lengths = set((time.at(np.minimum(stop, steps)) - lows).tolist())
-    if len(lengths) > 1 or min(lengths) <= 0 or start.min() < 0 or (table.first[rows + 1] - samples).max() > 1:
+        return Stack(wanted, samples, kind, torch_dtype(kind.dtype), kind.shape, 0, [0] * len(rows))
+    if len(table) < len(table.start) and (table.first[rows + 1] - samples).max() > 1:
         return None
+    starts, steps = each_row(wanted.start, len(rows), 0), table.stop[samples].tolist()
+    stops = map(min, each_row(wanted.stop, len(rows), 1 << 62), steps)
+    windows = {(start, stop): (time.at(start), time.at(stop)) for start, stop in set(zip(starts, stops, strict=True))}
+    lengths = {high - low for low, high in windows.values()}
+    if len(lengths) > 1 or min(lengths) <= 0 or min(starts) < 0:
+        return None
+    lows = {start: low for (start, _), (low, _) in windows.items()}
     shape = (*kind.shape[: time.axis], lengths.pop(), *kind.shape[time.axis + 1 :])
-    return Stack(wanted, samples, kind, shape, time.axis, lows.tolist())
+    return Stack(wanted, samples, kind, torch_dtype(kind.dtype), shape, time.axis, [lows[start] for start in starts])

@@ -6,6 +6,7 @@ import sys
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import botocore.auth
 import builders
 import pytest
 from judges import convert, hashes, in_order, keys, run, same_batches
@@ -204,3 +205,43 @@ def test_other_schemes_go_through_fsspec(tmp_path, scheme):
 def test_a_missing_driver_names_its_extra(monkeypatch, scheme, driver, extra):
     monkeypatch.setitem(sys.modules, driver, None)
     assert f'pip install ".[{extra}]"' in run("validate", f"{scheme}://bucket/d", status=2)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"anon": True}, {"key": "k", "secret": "s/+", "token": "t=/", "region": "eu-west-3"}]
+)
+@pytest.mark.parametrize("key", ["train/000000.tar", "naïve name/a+b=c&d~%41?#.tar", "a//./b"])
+def test_urls_signed_without_a_client_equal_a_clients(endpoint, monkeypatch, options, key):
+    modify = botocore.auth.SigV4QueryAuth._modify_request_before_signing
+
+    def at_one_time(self, request):
+        request.context["timestamp"] = "20260101T000000Z"
+        modify(self, request)
+
+    monkeypatch.setattr(botocore.auth.SigV4QueryAuth, "_modify_request_before_signing", at_one_time)
+    store = open_store("s3://some.bucket", options | {"endpoint_url": endpoint})
+    theirs = store._client.get().generate_presigned_url("get_object", {"Bucket": "some.bucket", "Key": key})
+    assert store._signer.get().url(key) == theirs
+
+
+def test_an_addressing_style_in_the_profile_is_left_to_the_client(endpoint, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text("[default]\ns3 =\n  addressing_style = virtual\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    assert open_store("s3://bucket", {"endpoint_url": endpoint})._signer.get() is None
+
+
+def test_the_manifest_and_each_index_cost_one_request_whatever_the_workers(stream, bucket, proxy):
+    run("copy", stream.dest, f"{bucket}/d")
+    proxy.log.clear()
+    assert keys(loaders.Loader(loaders.ShardDataset(f"{bucket}/d"), num_workers=2, multiprocessing_context="fork"))
+    names = sorted(path.rpartition("/")[2] for _, path, _ in proxy.log if not path.endswith(".tar"))
+    assert names == ["dataset.json", "shared-silence.parquet", "shared-start_frames.parquet", "train.parquet"]
+
+
+@pytest.mark.parametrize("fault", ["short", "stall", "drip", "no range", None])
+@pytest.mark.parametrize("size", [0, 100, 65_536, 200_000])
+def test_a_whole_file_is_whole_though_its_first_response_is_not(bucket, proxy, fault, size):
+    store, data = open_store(bucket, QUICK), builders.noise(size, size // 4).numpy().tobytes()
+    store.write("file.tar", data)
+    proxy.inject(fault)
+    assert store.read("file.tar") == data

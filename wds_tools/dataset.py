@@ -2,11 +2,13 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
-from wds_tools.errors import MissingFileError
+from wds_tools.errors import DataError, MissingFileError
 from wds_tools.format.manifest import ADOPTED, MANIFEST, MAX_MANIFEST_BYTES, SHARED, Manifest, parse_manifest
-from wds_tools.index_cache import load_index
+from wds_tools.index_cache import MAPPED_FROM_SAMPLES, load_index
 from wds_tools.processes import PerProcess
 from wds_tools.storage import Files, Location, StorageOptions, Store, open_store, scheme_of
 from wds_tools.table import Table
@@ -29,7 +31,7 @@ class Dataset:
         self._storage_options, self.cache_dir = storage_options, cache_dir
         self._elsewhere = Files(storage_options)
         self._tables: dict[str, Table] = {}
-        self._loading = PerProcess(_new_lock)
+        self._loading: PerProcess[dict[str, threading.Lock]] = PerProcess(dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_tables": {}}
@@ -72,21 +74,32 @@ class Dataset:
                     f"{self.store.url} has no {'shared table' if shared else 'clips in a split'} "
                     f"{name.removeprefix(SHARED)!r}. It has: {', '.join(others) or 'none'}."
                 )
-            with self._loading.get():
+            with self._loading.get().setdefault(name, threading.Lock()):
                 info = self.manifest.tables[name]
                 if name not in self._tables:
                     self._tables[name] = Table(name, info, load_index(self.store, info, self.cache_dir))
         return self._tables[name]
+
+    def preload(self, split: str) -> None:
+        """Fetch a split's index and the small shared ones side by side, before each worker would fetch them in turn."""
+
+        def load(name: str) -> None:
+            with suppress(DataError):  # it is raised if the table is used
+                self.table(name)
+
+        tables = self.manifest.tables
+        shared = [name for name in tables if name.startswith(SHARED) and tables[name].samples < MAPPED_FROM_SAMPLES]
+        if self.store.remote and shared and split in tables:
+            with ThreadPoolExecutor(4) as pool:
+                loading = pool.map(load, shared)
+                self.table(split)
+                list(loading)
 
     def locate(self, path: str) -> tuple[Store, str]:
         """The store and path of a shard that the manifest lists."""
         if self.layout == ADOPTED and (scheme_of(path) or os.path.isabs(path)):
             return self._elsewhere.locate(path)
         return self.store, path
-
-
-def _new_lock() -> threading.Lock:
-    return threading.Lock()
 
 
 def open_dataset(

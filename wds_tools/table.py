@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wds_tools.cells import getter, numbers
 from wds_tools.errors import DataError
 from wds_tools.format.index import ABSENT, Sample, samples_from_arrow, tensor_names
 from wds_tools.format.manifest import TableInfo
@@ -16,13 +17,7 @@ from wds_tools.format.tensors import TensorType, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json
 
 Rows = Sequence[int] | np.ndarray
-_FEW_ROWS = 8  # up to here, picking them one by one is quicker than Arrow's take
-
-
-def _numbers(array: Any) -> np.ndarray:
-    """A view of an Arrow array of numbers that has no nulls."""
-    kind = np.dtype(str(array.type).replace("double", "float64"))
-    return np.frombuffer(array.buffers()[1] or b"", kind, len(array), array.offset * kind.itemsize)
+_FEW_ROWS = 256  # up to here, picking them one by one is quicker than Arrow's take
 
 
 def _pace(tensor: str, letter: str, time: dict[str, TimeAxis]) -> int:
@@ -33,7 +28,7 @@ class Coded:
     """A column of few distinct texts: a code for each sample, and each text parsed when it is first needed."""
 
     def __init__(self, array: Any, parse: Callable[[str], Any]) -> None:
-        self.codes, self.count = _numbers(array.indices), len(array.dictionary)
+        self.codes, self.count = numbers(array.indices), len(array.dictionary)
         self.text = text = cache(lambda code: array.dictionary[code].as_py())
 
         def value(code: int) -> Any:
@@ -43,6 +38,9 @@ class Coded:
                 raise DataError(f"The index is damaged at {text(code)[:80]!r}. Run shardify index DATASET") from None
 
         self.value = cache(value)
+
+    def distinct(self, samples: np.ndarray) -> set[int]:
+        return {0} if self.count == 1 else set(self.codes[samples].tolist())
 
     def each(self, function: Callable[[Any], Any], samples: np.ndarray) -> np.ndarray:
         """`function` of the value of each sample, called once for each distinct one."""
@@ -59,7 +57,7 @@ class StoredTensors:
         self.types = Coded(table.array(f"type:{name}"), parse_type)
         self.code = self.types.codes.data
         self.offset, self.size, self.checksum = (
-            _numbers(table.array(f"{part}:{name}")).data for part in ("offset", "size", "checksum")
+            numbers(table.array(f"{part}:{name}")).data for part in ("offset", "size", "checksum")
         )
 
 
@@ -69,8 +67,9 @@ class Table:
     def __init__(self, name: str, info: TableInfo, index: Any) -> None:
         self.name, self.info, self.index = name, info, index
         self._arrays: dict[str, Any] = {}
+        self._getters: dict[str, Callable[[int], Any]] = {}
         self.tensors = tensor_names(index.schema)
-        self.start, self.stop, self.shard = (_numbers(self.array(each)) for each in ("start", "stop", "shard"))
+        self.start, self.stop, self.shard = (numbers(self.array(each)) for each in ("start", "stop", "shard"))
         self._stored: dict[str, StoredTensors] = {}
         self.times = Coded(
             self.array("time"), lambda text: {axis.name: axis for axis in time_from_json(json.loads(text))}
@@ -140,8 +139,9 @@ class Table:
     def _values(self, column: str, rows: Rows) -> list[Any]:
         if len(rows) > _FEW_ROWS:
             return list(self._take(column, rows).to_pylist())
-        array = self.array(column)
-        return [array[sample].as_py() for sample in self.first[rows].tolist()]
+        if column not in self._getters:
+            self._getters[column] = getter(self.array(column))
+        return list(map(self._getters[column], self.first[rows].tolist()))
 
     def ids(self, rows: Rows) -> list[str]:
         return self._values("clip", rows)
@@ -185,7 +185,7 @@ class Table:
         )
 
     def rows_where(self, column: str, matches: Callable[[Any], Any]) -> list[int]:
-        samples = _numbers(pc.indices_nonzero(matches(self.array(column)))).astype(np.int64)
+        samples = numbers(pc.indices_nonzero(matches(self.array(column)))).astype(np.int64)
         return list(np.unique(np.searchsorted(self.first, samples, "right") - 1).tolist())
 
     def samples(self, start: int, stop: int) -> Iterator[Sample]:

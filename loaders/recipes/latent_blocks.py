@@ -24,6 +24,8 @@ class LatentBlocks:
     primary_p: float = 0.5
     dtype: torch.dtype = torch.float32
 
+    _plans_each_alone = True  # nothing planned for an example depends on the others
+
     def __post_init__(self) -> None:
         if self.mode not in ("block", "clip"):
             raise ValueError(f"mode must be 'block' or 'clip', got {self.mode!r}")

@@ -3,7 +3,7 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -85,16 +85,24 @@ class Store(ABC):
         with self.open_range(path, offset, len(view)) as stretch:
             stretch.fill([view])
 
+    def quick_reader(self, path: str) -> Callable[[int, memoryview], bool]:
+        """Fills a view from an offset at the least cost a call, or returns False, and leaves it to `open_range`."""
+        return lambda offset, view: False
+
     def read_range(self, path: str, offset: int, size: int) -> bytearray:
         data = bytearray(size)
         self.read_into(path, offset, memoryview(data))
         return data
 
     def read(self, path: str, limit: int = 1 << 30) -> bytes:
-        size = self.size(path)
+        size, head = self._size_and_head(path)
         if size > limit:
             raise DataError(f"{self.name(path)} has {size:,} bytes; the limit for such a file is {limit:,}.")
-        return bytes(self.read_range(path, 0, size))
+        return head if len(head) == size else bytes(self.read_range(path, 0, size))
+
+    def _size_and_head(self, path: str) -> tuple[int, bytes]:
+        """With any of the file's first bytes that come at no further cost."""
+        return self.size(path), b""
 
     def write(self, path: str, data: Any) -> None:
         with self.create(path) as sink:

@@ -109,7 +109,7 @@ class HttpStore(Store):
             self.reached = True
             if response.status in (200, 206, 416):
                 return response
-            body = _excerpt(response)
+            body = _excerpt(response, 4096, self.patience.timeout_seconds).decode(errors="replace")
             if response.status in PASSING_STATUSES:
                 retries.pause(f"the store answers {response.status}")
             elif not recovered and self._recover(path, response, body):
@@ -119,29 +119,35 @@ class HttpStore(Store):
                 raise self.refusal(path, response.status, code[1] if code else response.reason or "")
 
     def size(self, path: str) -> int:
+        return self._size_and_head(path, 1)[0]
+
+    def _size_and_head(self, path: str, most: int = _LEAST_PROGRESS) -> tuple[int, bytes]:
         # GET, because a signed URL is good for one verb only.
-        response = self.request(path, 0, 1, Retries(self.name(path), self.patience))
-        _excerpt(response)
+        response = self.request(path, 0, most, Retries(self.name(path), self.patience))
+        head = _excerpt(response, most, self.patience.timeout_seconds)
         if response.status == 416:
-            return 0
+            return 0, b""
         header = "Content-Range" if response.status == 206 else "Content-Length"
         total = response.headers.get(header, "").rpartition("/")[2]
         if not total.isdecimal():
             raise StoreError(f"{self.name(path)}: the server does not say how long the file is. Download it first.")
-        return int(total)
+        return int(total), head
 
     def open_range(self, path: str, offset: int, size: int) -> Range:
         return _HttpRange(self, path, offset, offset + size)
 
 
-def _excerpt(response: BaseHTTPResponse) -> str:
-    """The start of a body that is of little interest. Ends the response."""
+def _excerpt(response: BaseHTTPResponse, most: int, seconds: float) -> bytes:
+    """As much of the start of a body as arrives without trouble. Ends the response."""
+    head, deadline = b"", time.monotonic() + seconds
     try:
-        return response.read1(4096).decode(errors="replace")
+        while len(head) < most and time.monotonic() < deadline and (data := response.read1(most - len(head))):
+            head += data
     except _NETWORK_ERRORS:
-        return ""
+        pass
     finally:
         _finish(response)
+    return head
 
 
 def _finish(response: BaseHTTPResponse) -> None:

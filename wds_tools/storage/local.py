@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -91,14 +91,17 @@ class LocalStore(Store):
         except OSError as error:
             raise store_error(self.name(path), error) from None
 
-    def read_into(self, path: str, offset: int, view: memoryview) -> None:
-        try:
-            file = self._files.get()(f"{self.url}/{path}")
-            if os.preadv(file.fd, (view,), offset) == len(view):
-                return
-        except OSError:
-            pass
-        super().read_into(path, offset, view)  # which goes on after a short read, or says what is wrong
+    def quick_reader(self, path: str) -> Callable[[int, memoryview], bool]:
+        files, name = self._files.get(), self.name(path)
+
+        def read(offset: int, view: memoryview) -> bool:
+            try:
+                file = files(name)  # held, so that it stays open
+                return os.preadv(file.fd, (view,), offset) == len(view)
+            except OSError:
+                return False
+
+        return read
 
     def read(self, path: str, limit: int = 1 << 30) -> bytes:
         self._files.get().cache_clear()  # manifests and receipts are replaced while we run

@@ -21,6 +21,7 @@ from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Sink
 from wds_tools.storage.http import HttpStore
 from wds_tools.storage.retry import PASSING_STATUSES, Retries
+from wds_tools.storage.signing import Signer, plain_signer
 
 _SESSION_OPTIONS = {
     "profile": "profile_name",
@@ -48,8 +49,11 @@ class S3Store(HttpStore):
         self._endpoint, self._anonymous = options.pop("endpoint_url", None), options.pop("anon", False)
         super().__init__(url, options)
         self.url = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        self._client = PerProcess(self._connect)
+        self._client, self._signer = PerProcess(self._connect), PerProcess(self._make_signer)
         self._signed: dict[str, tuple[str, float]] = {}
+
+    def _make_signer(self) -> Signer | None:
+        return plain_signer(self._bucket, self._endpoint, self._session, anonymous=self._anonymous)
 
     def _credentials(self, url: str) -> dict[str, str]:
         return {}
@@ -91,7 +95,10 @@ class S3Store(HttpStore):
         address, signed_at = self._signed.get(path, ("", 0.0))
         if time.time() - signed_at > _URL_AGE_SECONDS:
             where = {"Bucket": self._bucket, "Key": self._prefix + path}
-            address = self._call("generate_presigned_url", path, ClientMethod="get_object", Params=where)
+            if signer := self._signer.get():
+                address = signer.url(where["Key"])
+            else:
+                address = self._call("generate_presigned_url", path, ClientMethod="get_object", Params=where)
             self._signed[path] = address, time.time()
         return address
 
@@ -103,7 +110,7 @@ class S3Store(HttpStore):
             self._session["region_name"] = region
         elif "expired" not in body.lower():
             return False
-        self._client, self._signed = PerProcess(self._connect), {}
+        self._client, self._signer, self._signed = PerProcess(self._connect), PerProcess(self._make_signer), {}
         return True
 
     def _objects(self, folder: str) -> Iterator[dict[str, Any]]:

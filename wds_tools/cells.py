@@ -1,0 +1,46 @@
+"""Arrow arrays read in place. For a batch's few rows, Arrow's own calls cost more, and each lets go of the GIL."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_NUMBERS = {pa.int32(): "i4", pa.int64(): "i8", pa.uint32(): "u4", pa.uint64(): "u8", pa.float64(): "f8"}
+_TEXT_OFFSETS = {pa.string(): "i4", pa.large_string(): "i8"}
+
+
+def _view(array: Any, kind: str, count: int) -> np.ndarray:
+    return np.frombuffer(array.buffers()[1] or b"", kind, count, array.offset * np.dtype(kind).itemsize)
+
+
+def numbers(array: Any) -> np.ndarray:
+    """A view of an array of numbers. Nulls hold anything."""
+    return _view(array, str(array.type).replace("double", "float64"), len(array))
+
+
+def getter(array: Any) -> Callable[[int], Any]:
+    """The function from a position to its Python value."""
+    get = _ignoring_nulls(array) if len(array) else None
+    if get is None:
+        return lambda at: array[at].as_py()
+    if not array.null_count:
+        return get
+    valid, first = memoryview(array.buffers()[0]).cast("B"), array.offset
+    return lambda at: get(at) if valid[first + at >> 3] >> (first + at & 7) & 1 else None
+
+
+def _ignoring_nulls(array: Any) -> Callable[[int], Any] | None:
+    if array.type in _NUMBERS:
+        return numbers(array).data.__getitem__
+    if array.type in _TEXT_OFFSETS:
+        edges, text = (
+            _view(array, _TEXT_OFFSETS[array.type], len(array) + 1).data,
+            memoryview(array.buffers()[2] or b""),
+        )
+        return lambda at: str(text[edges[at] : edges[at + 1]], "utf-8")
+    is_list = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
+    if is_list and array.type.value_type in _NUMBERS and not array.values.null_count:
+        edges, items = numbers(array.offsets).data, numbers(array.values).data
+        return lambda at: items[edges[at] : edges[at + 1]].tolist()
+    return None
