@@ -1,5 +1,6 @@
 import base64
 import json
+import multiprocessing
 import os
 
 import builders
@@ -90,3 +91,17 @@ def test_each_bad_line_is_named(tmp_path):
     output = run("convert", made.source, tmp_path / "d", "--skip-bad")
     assert [number for number in range(1, 9) if f"line {number}:" in output] == [1, 2, 3, 4, 7, 8]
     assert in_order(tmp_path / "d", batch_size=9)[0]["clip"] == ["s4", "s5"]
+
+
+def test_a_scan_in_processes_gives_the_same_shards_and_the_same_first_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr("wds_tools.sources.audio_manifest._RUN_LINES", 2)
+    monkeypatch.setattr("wds_tools.converting.run.usable_cores", lambda: 3)
+    made = builders.audio(
+        tmp_path, 19, change=lambda i: {"ref_audio": f"sounds/s{i % 3}.{'flac' if i % 3 == 1 else 'wav'}"}
+    )
+    assert hashes(convert(made, "many", workers=3)) == hashes(convert(made, "one"))
+    for name in ("s7.flac", "s16.wav"):
+        (tmp_path / "sounds" / name).write_bytes(b"not audio")
+    others = set(multiprocessing.active_children())
+    assert "line 8" in run("convert", made.source, tmp_path / "d", status=1)
+    assert set(multiprocessing.active_children()) <= others

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import builders
@@ -13,6 +14,7 @@ from judges import COMMAND, REPOSITORY, convert, hashes, in_order, read_tars, ru
 import wds_tools
 from benchmarks.servers import s3_client
 from wds_tools.converting.tasks import TaskWriter
+from wds_tools.processes import map_files
 from wds_tools.storage import local, open_store
 
 SMALL = ["--shard-size", "6kB", "--workers", 1]
@@ -266,3 +268,12 @@ def test_detection_says_what_it_found_or_looked_for(tmp_path):
 def test_a_wrong_call_exits_2_and_writes_nothing(rows, tmp_path, options):
     run("convert", rows.source, tmp_path / "d", *options.split(), status=2)
     assert not (tmp_path / "d").exists()
+
+
+def test_a_scan_that_waits_for_its_files_moves_to_threads_and_keeps_its_order():
+    def slow(number):
+        time.sleep(0.005)
+        return number, threading.get_ident()
+
+    numbers, threads = zip(*map_files(slow, range(40)), strict=True)
+    assert numbers == tuple(range(40)) and threads[0] == threading.get_ident() != threads[-1]

@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 from tqdm import tqdm
@@ -75,25 +75,39 @@ def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8
             yield pending.popleft().result()
 
 
+def map_files(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, on threads from when it is seen to wait. Cached files are quicker without them."""
+    items, waited, worked = iter(items), 0.0, 0.0
+    for item in items:
+        clock, processor = time.perf_counter(), time.thread_time()
+        result = function(item)
+        worked += (processor := time.thread_time() - processor)
+        waited += time.perf_counter() - clock - processor
+        yield result
+        if waited > 2 * worked + 0.01:
+            yield from map_threads(function, items)
+
+
 def map_processes(
-    function: Callable[[T], R], items: Sequence[T], workers: int, *, fork: bool = True
+    function: Callable[[T], R], items: Iterable[T], workers: int, *, fork: bool = True, in_order: bool = False
 ) -> Iterator[tuple[T, R]]:
     """Each item with its result, as they finish. No worker outlives an error, Ctrl-C or this process."""
-    if min(workers, len(items)) <= 1:
-        yield from ((item, function(item)) for item in items)
+    first = list(islice(items := iter(items), workers))
+    waiting, workers = chain(first, items), len(first)
+    if workers <= 1 or multiprocessing.current_process().daemon:  # which may have no children
+        yield from ((item, function(item)) for item in waiting)
         return
     # Fork where it is safe: it needs no __main__ guard in the user's script, and starts at once.
     context = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(min(workers, len(items)), context, _adopt, (os.getpid(), function))
-    waiting = iter(items)
+    pool = ProcessPoolExecutor(workers, context, _adopt, (os.getpid(), function))
     running: dict[Future[R], T] = {}
     try:
         while True:
             running |= {pool.submit(_call, item): item for item in islice(waiting, 2 * workers - len(running))}
             if not running:
                 return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            for future in wait([*running][:1] if in_order else running, return_when=FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     except BrokenProcessPool:
         raise StoreError(

@@ -22,7 +22,7 @@ from wds_tools.converting.tasks import TaskWriter
 from wds_tools.dataset import Dataset, open_dataset
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import CARD, SHARED, Manifest, index_path
-from wds_tools.processes import map_processes, map_threads, progress_bar
+from wds_tools.processes import map_processes, map_threads, progress_bar, usable_cores
 from wds_tools.sources import describe, detect, find_source, make_source, recorded_options
 from wds_tools.sources.base import Layout, Source
 from wds_tools.storage import Location, StorageOptions, Store, open_store
@@ -99,6 +99,8 @@ def convert(
         given = {name: value for name, value in layout_options.items() if value is not None}
         reader, notes = open_source(source, layout, given, storage_options, existing.manifest if existing else None)
         _check_apart(reader, store)
+        if isinstance(reader, Layout):
+            reader.scan_workers = min(workers or 32, usable_cores())
         manifest = _next_manifest(reader, existing, limit, span)
         with nullcontext() if dry_run else store.lock(shared=bool(part)):
             if not existing:

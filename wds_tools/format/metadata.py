@@ -7,7 +7,7 @@ import base64
 import datetime as dt
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -67,6 +67,11 @@ _NUMBERS = {
 }
 
 
+def _all_ints(values: Sequence[Any]) -> bool:
+    """Lists of token ids are most of a speech dataset's metadata, and need no look at each item."""
+    return set(map(type, values)) == {int}
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """`value` in Python's own types. Refuses what cannot be metadata."""
     kind = type(value)
@@ -81,7 +86,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {plain(str(name)): plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return list(value) if _all_ints(value) else [plain(item, depth + 1) for item in value]
     if isinstance(value, dt.datetime):
         exact = dt.datetime.combine(value.date(), value.timetz())
         return exact.astimezone(dt.timezone.utc) if exact.tzinfo else exact
@@ -107,7 +112,7 @@ def _type_of(value: Any) -> Type:
         return "int" if value < 0 else "large" if value < 1 << 63 else "uint"
     if kind is list:
         item = "null"
-        for each in value:
+        for each in (min(value), max(value)) if _all_ints(value) else value:
             item = _merge(item, _type_of(each))
         return [item]
     if kind is dict:
@@ -188,6 +193,8 @@ def _rebuild(value: Any, kind: Type, leaf: Callable[[Any, str, tuple[Any, ...]],
         return leaf(value, kind, path)
     if value is None:
         return None
+    if kind == ["int"] and type(value) is list and _all_ints(value):
+        return list(value)
     if isinstance(kind, list):
         return [_rebuild(item, kind[0], leaf, (*path, number)) for number, item in enumerate(value)]
     return {name: _rebuild(value.get(name), each, leaf, (*path, name)) for name, each in kind.items()}

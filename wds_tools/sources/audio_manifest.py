@@ -2,27 +2,38 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
-from wds_tools.processes import map_threads
+from wds_tools.processes import map_files, map_processes
 from wds_tools.sources.audio_files import inline_audio, probe
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.files import find, open_file, stamp_of
 from wds_tools.sources.text import Record, column_name, json_records, reread_record, whole_number, whole_numbers
 
 REFERENCES = "shared/references"
+_RUN_LINES, _RUN_BYTES = 256, 1 << 20
 _LINKS = {"ref_audio": REFERENCES}
 _KNOWN = ("id", "text_ids", "duration", "is_prompt", "ref_audio", "ref_duration")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True} | dict.fromkeys(
     ("false", "0", "0.0", "no", "none", ""), False
 )
+
+
+class _Place(NamedTuple):
+    table: str
+    manifest: Path
+    folders: list[Path]  # where a relative path is tried
+    root: Path
 
 
 @dataclass(kw_only=True)
@@ -45,11 +56,11 @@ class AudioManifest(Layout):
         for table, manifest in (("train", self.path), ("val", self.val)):
             if manifest is None:
                 continue
-
-            def scan_line(record: Record, table: str = table, path: Path = Path(manifest)) -> list[Entry] | DataError:
-                return attempt(record.origin, self._entries, table, path, record)
-
-            for found in map_threads(scan_line, json_records(Path(manifest))):
+            scan_lines, runs = partial(self._scan_lines, table, Path(manifest)), _runs(json_records(Path(manifest)))
+            scanned = map_processes(
+                scan_lines, runs, self.scan_workers if sys.platform == "linux" else 1, in_order=True
+            )
+            for found in chain.from_iterable(results for _, results in scanned):
                 if isinstance(found, DataError):
                     yield found
                     continue
@@ -58,7 +69,12 @@ class AudioManifest(Layout):
                     references.add(found[1].id)
                     yield found[1]
 
-    def _entries(self, table: str, manifest: Path, record: Record) -> list[Entry]:
+    def _scan_lines(self, table: str, manifest: Path, records: list[Record]) -> list[list[Entry] | DataError]:
+        folders = [*map(Path, filter(None, [self.audio_root])), manifest.parent, Path.cwd()]
+        place = _Place(table, manifest, folders, Path(self.path).parent)
+        return list(map_files(lambda record: attempt(record.origin, self._entries, place, record), records))
+
+    def _entries(self, place: _Place, record: Record) -> list[Entry]:
         """The line's clip, then its reference if it has one."""
         if isinstance(record.value, DataError):
             raise record.value
@@ -74,7 +90,7 @@ class AudioManifest(Layout):
             if name not in keys and not (name == self.text_column and "text_ids" in line):
                 raise DataError(f"it has no {name}, only: {', '.join(record.value)}. Mend it, or pass {option_name}")
 
-        clip, seconds = self._audio(table, manifest, record, keys[self.audio_column])
+        clip, seconds = self._audio(place.table, place, record, keys[self.audio_column])
         name = line.get("id", _stem(record.value[keys[self.audio_column]]) or record.number)
         clip.id, clip.id_may_repeat = str(int(name) if isinstance(name, float) and name.is_integer() else name), True
         clip.meta = {key: value for key, value in record.value.items() if key not in keys.values()} | {
@@ -86,31 +102,43 @@ class AudioManifest(Layout):
         }
         if "ref_audio" not in line:
             return [clip]
-        reference, seconds = self._audio(REFERENCES, manifest, record, keys["ref_audio"])
+        reference, seconds = self._audio(REFERENCES, place, record, keys["ref_audio"])
         clip.links = _LINKS
         clip.meta |= {"ref_audio": reference.id, "ref_duration": _seconds(line.get("ref_duration", seconds))}
         return [clip, reference]
 
-    def _audio(self, table: str, manifest: Path, record: Record, key: str) -> tuple[Entry, float]:
+    def _audio(self, table: str, place: _Place, record: Record, key: str) -> tuple[Entry, float]:
         value = record.value[key]
         data = inline_audio(value) if isinstance(value, dict) else None
         if data is not None:
             # The plan keeps the line's place, not its audio, where the line can be found again.
-            held: Any = data if record.offset is None else (manifest, record.offset, key)
+            held: Any = data if record.offset is None else (place.manifest, record.offset, key)
             info, name = probe(data), xxhash.xxh3_128_hexdigest(data)
             stamp = name
         else:
             text = value.get("path") if isinstance(value, dict) else value
             if not isinstance(text, str) or not text.strip():
                 raise DataError(f"{key} must be a path, or an object with path, bytes or array. Mend the line")
-            held = find(text, [*map(Path, filter(None, [self.audio_root])), manifest.parent, Path.cwd()])
-            info, name, stamp = probe(held), os.path.relpath(held, Path(self.path).parent), stamp_of(held.stat())
+            held = find(text, place.folders)
+            info, name, stamp = probe(held), os.path.relpath(held, place.root), stamp_of(held.stat())
             stamp += f" {name}"
         ref = (info.extension, held)
         return Entry(table=table, id=name, size=info.size, ref=ref, origin=record.origin, stamp=stamp), info.seconds
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         return (attempt(entry.origin, _read, *entry.ref) for entry in entries)
+
+
+def _runs(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Enough lines to be worth sending to a process, but few of those that hold their audio."""
+    run: list[Record] = []
+    for record in records:
+        if run and (len(run) >= _RUN_LINES or (record.offset or 0) - (run[0].offset or 0) > _RUN_BYTES):
+            yield run
+            run = []
+        run.append(record)
+    if run:
+        yield run
 
 
 def _read(extension: str, held: Any) -> Clip:
@@ -135,7 +163,9 @@ def _small(number: int) -> int:
 
 
 def _text_ids(value: Any) -> list[int] | None:
-    return list(map(_small, whole_numbers(value, "text_ids"))) or None
+    if ids := whole_numbers(value, "text_ids"):
+        _small(min(ids)), _small(max(ids))
+    return ids or None
 
 
 def _seconds(value: Any) -> float:

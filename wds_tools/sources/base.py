@@ -63,6 +63,7 @@ class Layout(ABC):
     # Known by its own file names, so it outranks layouts that are known by an extension.
     distinctive: ClassVar[bool] = True
     reads_stores: ClassVar[bool] = False
+    scan_workers = 1  # processes that its scan may use; not an option, as it changes no result
 
     path: str
     storage_options: Mapping[str, Any] | None = None

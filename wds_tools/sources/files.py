@@ -44,8 +44,8 @@ def find(text: str, folders: Sequence[Path]) -> Path:
     spellings = [text, *(unicodedata.normalize(form, text.strip().replace("\\", "/")) for form in ("NFC", "NFD"))]
     for folder in folders:
         for spelling in spellings:
-            if os.path.isfile(folder / spelling):
-                return folder / spelling
+            if os.path.isfile(path := folder / spelling):
+                return path
     where = "" if os.path.isabs(text) else f" in {' or '.join(dict.fromkeys(map(str, folders)))}"
     raise DataError(f"there is no file {text[:500]}{where}. Mend the path")
 

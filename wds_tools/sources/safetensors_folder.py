@@ -11,7 +11,7 @@ import xxhash
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeOption, TimeRule, parse_time_rules, resolve_time, time_texts
-from wds_tools.processes import map_threads
+from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.files import TensorFile, walk
 from wds_tools.sources.text import read_json, read_text
@@ -57,7 +57,7 @@ class SafetensorsFolder(Layout):
         names = sorted(self._names())
         self._refuse_musubi(names)
         tensors: set[str] = set()
-        yield from map_threads(lambda name: attempt(str(self._root / name), self._entry, name, tensors), names)
+        yield from map_files(lambda name: attempt(str(self._root / name), self._entry, name, tensors), names)
         if tensors:
             check_timed_names(self._rules, tensors)
         if not self._rules:

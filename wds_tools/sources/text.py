@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,6 +107,7 @@ def reread_record(path: Path, offset: int) -> Any:
         return _parse_json(file.readline(MAX_LINE_BYTES).decode("utf-8-sig"), path)
 
 
+@lru_cache(1024)
 def column_name(text: str) -> str:
     return re.sub(r"[\s-]+", "_", text.strip().lower())
 

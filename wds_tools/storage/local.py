@@ -169,9 +169,12 @@ class LocalStore(Store):
 
 
 class _EagerFile:
-    """Starts the disk on each stretch as it is written, so that the final fsync has little left to wait for."""
+    """Starts the disk on each stretch as it is written, so that the final fsync has little left to wait for.
 
-    STRETCH = 8 << 20
+    What has reached the disk leaves the page cache: its memory is quicker to use again than fresh memory.
+    """
+
+    STRETCH, BEHIND = 8 << 20, 64 << 20
 
     def __init__(self, file: Any) -> None:
         self._file, self._written, self._started = file, 0, 0
@@ -179,5 +182,6 @@ class _EagerFile:
     def write(self, data: Any) -> None:
         self._written += self._file.write(data)
         if self._written - self._started >= self.STRETCH and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), self._started, self._written - self._started, os.POSIX_FADV_DONTNEED)
+            begin = max(self._started - self.BEHIND, 0)
+            os.posix_fadvise(self._file.fileno(), begin, self._written - begin, os.POSIX_FADV_DONTNEED)
             self._started = self._written
