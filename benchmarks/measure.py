@@ -24,7 +24,9 @@ from benchmarks.readers import READERS, Case
 from benchmarks.workloads import WORKLOADS
 
 PASS_SECONDS, STEPS = 1.0, 40
-_IMPORTS = {"mosaic": "streaming", "litdata": "litdata", "litdata-windows": "litdata", "energon": "megatron.energon"}
+_IMPORTS = {"mosaic": ["streaming"], "energon": ["megatron.energon"]}
+_IMPORTS |= dict.fromkeys(("litdata", "litdata-windows"), ["litdata"])
+_IMPORTS |= dict.fromkeys(("ours", "ours-stock"), ["wds_tools.converting.run", "wds_tools.storage.s3"])
 
 
 def touch(batch: dict[str, Any]) -> int:
@@ -150,7 +152,8 @@ class Subject:
 
 
 def serve(job: dict[str, Any]) -> None:
-    importlib.import_module(_IMPORTS.get(job["reader"], "boto3"))  # no reader is timed on its imports
+    for module in ("soundfile", *_IMPORTS.get(job["reader"], ())):
+        importlib.import_module(module)  # no reader is timed on its imports
     gc.collect()  # or on the collection that they have made due
     if job["reader"] in ("mosaic", "energon"):
         drop_connections_at_fork()

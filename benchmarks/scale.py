@@ -3,14 +3,12 @@
 import argparse
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,14 +20,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
-import xxhash
 
 import loaders
 import wds_tools
 from benchmarks.children import memory_of, processes
 from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
-from benchmarks.workloads import Blocks, Rows, Spans, make_source
+from benchmarks.workloads import WORKLOADS, Blocks, Rows, Spans, make_source
+from loaders.stages import stage_seconds
 from wds_tools.converting.commit import write_index
 from wds_tools.format.manifest import MANIFEST, Manifest, StoredFile, TableInfo, shard_path
 from wds_tools.storage import open_store
@@ -90,30 +88,23 @@ def latency(root: Path) -> Iterator[str]:
         yield f"fetched {far[1].value / (2 * 7 * used):.4f}x the tensors' bytes"
 
 
-def blocks_profile(root: Path) -> Iterator[str]:
-    """The least that a checked batch of blocks can cost on one core: a bare loop, with no loader around it."""
-    make_source(workload := Blocks(root), root)
-    wds_tools.convert(workload.source, root / "dest", **workload.options)
-    torch.set_num_threads(1)
-    clip, batch = torch.empty(16, 10, 32, 32, dtype=torch.float16), torch.empty(32, 16, 4, 32, 32)
-    data, block, places, epochs = clip.numpy().data.cast("B"), clip[:, 3:7], batch.unbind(), []
-    files = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in (root / "dest/train").iterdir()]
-    clips = [(fd, offset) for fd, size in files for offset in range(0, size - len(data), len(data))]
-    for _ in range(7):
-        marks = []
-        for number, (fd, offset) in enumerate(random.sample(clips, len(clips))):
-            started, _ = time.perf_counter(), os.preadv(fd, [data], offset)
-            read, _ = time.perf_counter(), xxhash.xxh3_64_intdigest(data)
-            hashed, _ = time.perf_counter(), places[number % 32].copy_(block)
-            marks.append((started, read, hashed, time.perf_counter()))
-        epochs.append(32_000 * np.diff(marks).mean(axis=0))
-    read, hashed, widened = np.median(epochs, axis=0)
-    yield f"a batch: read {read:.2f} ms, hash {hashed:.2f} ms, widen {widened:.2f} ms"
-    os.sched_setaffinity(0, [min(cores := os.sched_getaffinity(0))])
-    loader = loaders.Loader(loaders.ShardDataset(root / "dest", batch_size=32))
-    seconds = timeit.repeat(lambda: deque(loader, 0), number=1, repeat=7)
-    yield f"Loader on that one core, with captions too: {1000 * np.median(seconds) / len(loader):.2f} ms"
-    os.sched_setaffinity(0, cores)
+def profile(root: Path) -> Iterator[str]:
+    """Where a batch's time and the loader's memory go."""
+    for name, kind in WORKLOADS.items():
+        make_source(workload := kind(folder := root / name), folder)
+        wds_tools.convert(workload.source, folder / "dest", **workload.options)
+        dataset, rounds = loaders.ShardDataset(folder / "dest", batch_size=workload.batch_size), []
+        loader = loaders.Loader(dataset)
+        for _ in range(7):
+            read_through(folder / "dest")
+            seconds = timeit.timeit(partial(one_epoch, loader, 0), number=1) / len(loader)
+            rounds.append(stage_seconds(dataset, None, 0.5) | {"Loader and consumer, on all cores": seconds})
+        times = (f"{stage} {1000 * np.median([each[stage] for each in rounds]):.2f} ms" for stage in rounds[0])
+        yield f"{name}, a batch: {', '.join(times)}"
+        slots = sum(slot.capacity for slot in dataset._pool.get().slots)
+        kept = sum(each.rows.size for each in dataset._reader._state.get().kept.values() if each)
+        yield f"{name}: {slots / 1e6:.0f} MB of batches, {kept / 1e6:.0f} MB of shared rows"
+        shutil.rmtree(folder)
 
 
 _OPEN = """
@@ -248,7 +239,7 @@ def against_plain_io(root: Path) -> Iterator[str]:
 
 FIGURES = {
     each.__name__: each
-    for each in (real_clips, latency, large_index, growth, huge_rows, prompts, against_plain_io, blocks_profile)
+    for each in (real_clips, latency, large_index, growth, huge_rows, prompts, against_plain_io, profile)
 }
 
 if __name__ == "__main__":

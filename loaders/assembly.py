@@ -77,7 +77,7 @@ class Assembly:
         self._reader, self._pool, self._unfinished = plan.reader, pool, unfinished
         self._stacks: list[tuple[Stack, torch.Tensor, np.ndarray]] = []
         self._batch: dict[str, Any] = {}
-        self.reads: list[Read] = []
+        self._reads: list[Read] = []
         self._last: list[Callable[[], Any]] = []
         self.size = 0
         for name, value in plan.values.items():
@@ -93,16 +93,16 @@ class Assembly:
     def tasks(self, parts: int) -> Sequence[Callable[[], None]]:
         groups: list[list[Read]] = [[]]
         if self._reader.remote:
-            groups = merge(self.reads) or groups
+            groups = merge(self._reads) or groups
         else:
             size = 0
-            for read in self.reads:
+            for read in self._reads:
                 if size >= _LOCAL_TASK_BYTES:
                     groups.append([])
                     size = 0
                 groups[-1].append(read)
                 size += read.size * (16 if read.then else 1)  # decoding costs far more than reading
-        stacks, self._stacks, self.reads = self._stacks, [], []
+        stacks, self._stacks, self._reads = self._stacks, [], []
         return [partial(self._reader.run, group) for group in groups if group] + [
             task for stack, batch, memory in stacks for task in stack.tasks(self._reader, batch, memory, parts)
         ]
@@ -190,7 +190,7 @@ class Assembly:
                 if sample not in reads:
                     reads[sample] = Read(wanted.table, wanted.tensor, stored, sample, kind)
                 reads[sample].targets.append((target, part))
-        self.reads += reads.values()
+        self._reads += reads.values()
 
     def _add_lengths(self, wanted: Field, kept: list[Shape], shape: Shape) -> None:
         if wanted.mask or wanted.length:
@@ -219,8 +219,8 @@ class Assembly:
 
         for number, (row, sample) in enumerate(zip(rows.tolist(), wanted.table.first[rows].tolist(), strict=True)):
             if row >= 0 and (kind := stored.types.text(stored.code[sample])):
-                self.reads.append(Read(wanted.table, wanted.tensor, stored, sample, None))
-                self.reads[-1].then = partial(keep, number, kind)
+                self._reads.append(Read(wanted.table, wanted.tensor, stored, sample, None))
+                self._reads[-1].then = partial(keep, number, kind)
                 self.size += 4 * stored.size[sample]
             elif not wanted.optional:
                 raise DataError(f"{wanted.table.name}: clip {wanted.table.ids([row])[0]} has no {wanted.tensor}.")

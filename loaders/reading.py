@@ -93,6 +93,8 @@ class _ProcessState:
 
 
 class Reader:
+    new_digest: Callable[[], Any] = xxhash.xxh3_64  # before xxhash 4, only its `update` lets go of the GIL
+
     def __init__(self, dataset: Dataset, *, verify: bool, disk: DiskCache | None) -> None:
         self.locate, self.verify, self._disk = dataset.locate, verify, disk
         shards = (table.shards[0].path for table in dataset.manifest.tables.values() if table.shards)
@@ -143,17 +145,17 @@ class Reader:
     def _from_cache(self, read: Read) -> bool:
         memory, key = self.memory_for(read.table, read.size), (read.checksum, read.size)
         if memory and (data := memory.get(key)) is not None:
-            deliver(read, data)
+            _deliver(read, data)
             return True
         if self._disk is None:
             return False
         views, scratch = self._room_for(read)
-        if not self._disk.fill(key, views) or _checksum(views) != read.checksum:
+        if not self._disk.fill(key, views) or self._checksum(views) != read.checksum:
             return False
         if memory:
             memory.put(key, views)
         if scratch is not None:
-            deliver(read, scratch)
+            _deliver(read, scratch)
         return True
 
     def _room_for(self, read: Read) -> tuple[list[memoryview], memoryview | None]:
@@ -186,7 +188,7 @@ class Reader:
                     if self._disk:
                         self._disk.put((read.checksum, read.size), views)
                     if scratch is not None:
-                        deliver(read, scratch)
+                        _deliver(read, scratch)
         except DataError as error:
             key = read.table.array("key")[read.sample]
             raise type(error)(f"Reading {read.name} of key {key} in {read.shard}: {error}") from None
@@ -195,23 +197,22 @@ class Reader:
         piece = _PIECE if self.remote or get_worker_info() else _LONG_PIECE
         if not self.verify or read.size <= piece:
             stretch.fill(views)
-            return not self.verify or _checksum(views) == read.checksum
-        digest = xxhash.xxh3_64()
+            return not self.verify or self._checksum(views) == read.checksum
+        digest = self.new_digest()
         for group in _pieces(views, piece):
             stretch.fill(group)
             for view in group:
                 digest.update(view)
         return digest.intdigest() == read.checksum
 
+    def _checksum(self, views: Sequence[memoryview]) -> int:
+        digest = self.new_digest()
+        for view in views:
+            digest.update(view)
+        return int(digest.intdigest())
 
-def _checksum(views: Sequence[memoryview]) -> int:
-    digest = xxhash.xxh3_64()  # before xxhash 4, only `update` lets go of the GIL
-    for view in views:
-        digest.update(view)
-    return digest.intdigest()
 
-
-def deliver(read: Read, data: memoryview) -> None:
+def _deliver(read: Read, data: memoryview) -> None:
     if read.then:
         read.then(data)
     elif read.kind:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from loaders.caches import KeptRows
 from loaders.copies import lone_copies
@@ -87,7 +86,7 @@ class Stack:
     def _reading(self, reader: Reader) -> Callable[[list[int], list[memoryview]], None]:
         """A function that reads some of these samples into as many views."""
         table, name, verify = self.wanted.table, self.wanted.tensor, reader.verify
-        stored, shards, digest = table.stored(name), table.shard.data, xxhash.xxh3_64()
+        stored, shards, digest = table.stored(name), table.shard.data, reader.new_digest()
         used = set(table.shard[self.samples].tolist())
         readers = {shard: reader.quick_reader(table.info.shards[shard].path) for shard in used}
 
@@ -96,7 +95,7 @@ class Stack:
                 good = readers[shards[sample]](stored.offset[sample], view)
                 if good and verify:
                     digest.reset()
-                    digest.update(view)  # before xxhash 4, only `update` lets go of the GIL
+                    digest.update(view)
                     good = digest.intdigest() == stored.checksum[sample]
                 if not good:  # the general way tries again, and says what is wrong
                     again = Read(table, name, stored, sample, self.kind)
