@@ -106,8 +106,8 @@ class _Receiver:
             os.close(fd)
         with self._lock:
             if not self.slots:
-                self._sweeper = threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True)
-                self._sweeper.start()
+                (sweeper := threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True)).start()
+                self._sweeper = sweeper
             self.slots[name] = memory
 
     def stop(self) -> None:

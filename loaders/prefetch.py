@@ -107,6 +107,7 @@ def read_ahead(
     pool = ThreadPoolExecutor(max(limits.threads, 1), "wds-tools-read", give_up_on, (stopped,))
     window: deque[_Pending] = deque()
     tasks: deque[Callable[[], None]] = deque()
+    calls: list[Future[None]] = []
     # The window opens by degrees, or the first batch would wait for the memory and the requests of all.
     opening = itertools.chain([1] * limits.alone, (3, 7, 15), itertools.repeat(limits.batches))
     most = 1
@@ -118,8 +119,9 @@ def read_ahead(
             window.append(pending := _Pending(plan, assemble, limits.parts))
             tasks.extend(pending.unstarted)
             pending.unstarted.clear()
-            for _ in range(min(pending.tasks, limits.threads)):
-                pool.submit(_run_all, tasks)
+            # Calls that no thread has answered yet will see these tasks too, so they must not pile up.
+            calls[:] = [call for call in calls if not (call.running() or call.done())]
+            calls.extend(pool.submit(_run_all, tasks) for _ in range(min(len(tasks), limits.threads) - len(calls)))
 
     def take() -> dict[str, Any]:
         nonlocal most

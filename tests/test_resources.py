@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import builders
@@ -144,3 +145,9 @@ def test_no_thread_of_ours_is_running_when_python_shuts_down(rows):
     )
     output = subprocess.check_output([sys.executable, "-c", script, rows.dest], text=True, timeout=120)
     assert output.splitlines() == ["['wds-tools-unmap']", "[]"]
+
+
+def test_calls_for_the_reading_thread_do_not_pile_up_while_it_is_busy(rows, monkeypatch):
+    calls = []
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *_: calls.append(Future()) or calls[-1])  # never answered
+    assert len(keys(loaders.ShardDataset(rows.dest))) == 21 and 1 <= len(calls) <= 4
