@@ -37,6 +37,6 @@ bench: .venv-peers/.ready
 .venv-peers/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[audio]"
-	# Mosaic caps xxhash, which it does not use here, at a release that is slower than the one our users get.
+	@# Mosaic caps xxhash, which it does not use here, at a release that is slower than the one our users get.
 	.venv-peers/bin/pip install --quiet --no-deps --upgrade --constraint constraints.txt xxhash
 	touch $@
