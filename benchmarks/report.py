@@ -22,10 +22,11 @@ _TABLES = [
 
 
 def _cell(values: list[float], digits: int) -> str:
-    middle = median(values)
-    text = f"{middle / 1000:,.0f}" if digits < 0 else f"{middle:,.{digits}f}"
-    spread = (max(values) - min(values)) / 2
-    return text if len(values) == 1 else f"{text} ±{spread:,.{max(digits, 0)}f}"
+    """Digits of -3 mean thousands, which are counts of bytes and have no spread worth showing."""
+    if digits < 0:
+        return f"{median(values) / 1000:,.0f}"
+    text, spread = f"{median(values):,.{digits}f}", (max(values) - min(values)) / 2
+    return text if len(values) == 1 else f"{text} ±{spread:,.{digits}f}"
 
 
 def tables(results: Results) -> str:
