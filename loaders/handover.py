@@ -106,8 +106,9 @@ class _Receiver:
             os.close(fd)
         with self._lock:
             if not self.slots:
-                (sweeper := threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True)).start()
-                self._sweeper = sweeper
+                sweeper = threading.Thread(target=self._sweep, name="wds-tools-unmap", daemon=True)
+                sweeper.start()
+                self._sweeper = sweeper  # only now, as `stop` may run at any time and cannot join an unstarted thread
             self.slots[name] = memory
 
     def stop(self) -> None:
