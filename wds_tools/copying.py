@@ -48,7 +48,7 @@ def copy_dataset(
     manifest, source = dataset.manifest, dataset.store
     if manifest.layout == ADOPTED:
         raise ValueError(f"{source.url} only points at tars. Copy the tars, then run shardify index on the copies.")
-    if source.url == store.url:
+    if source.identity("") == store.identity(""):
         raise ValueError(f"{store.url} is the dataset itself. Choose another DEST.")
     files = manifest.own_files()
     with store.lock():
@@ -61,7 +61,7 @@ def copy_dataset(
         )
         check_destination(store, overwrite=overwrite or related)
         journal = Journal(manifest=manifest, tasks={"copy": ""}, owned=[CARD, *(file.path for file in files)])
-        journal = Destination(store).begin(journal, keep_dataset=related)
+        journal = Destination(store).begin(journal, inputs=dataset.files(), keep_dataset=related)
         store.discard_unfinished({MANIFEST, *journal.owned})
         sizes = store.list()
 

@@ -2,12 +2,13 @@
 
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from wds_tools.errors import DataError, MissingFileError
-from wds_tools.format.manifest import ADOPTED, MANIFEST, MAX_MANIFEST_BYTES, SHARED, Manifest, parse_manifest
+from wds_tools.format.manifest import ADOPTED, CARD, MANIFEST, MAX_MANIFEST_BYTES, SHARED, Manifest, parse_manifest
 from wds_tools.index_cache import MAPPED_FROM_SAMPLES, load_index
 from wds_tools.processes import PerProcess
 from wds_tools.storage import Files, Location, StorageOptions, Store, open_store, scheme_of
@@ -100,6 +101,14 @@ class Dataset:
         if self.layout == ADOPTED and (scheme_of(path) or os.path.isabs(path)):
             return self._elsewhere.locate(path)
         return self.store, path
+
+    def files(self) -> Iterator[tuple[Store, str]]:
+        """The store and path of every file that the dataset consists of, adopted tars included."""
+        yield self.store, MANIFEST
+        yield self.store, CARD
+        for table in self.manifest.tables.values():
+            for file in (*table.shards, *table.index):
+                yield self.locate(file.path)
 
 
 def open_dataset(

@@ -15,7 +15,7 @@ from wds_tools.errors import DataError
 from wds_tools.format.index import join_rows, samples_to_arrow
 from wds_tools.format.manifest import ADOPTED, CARD, MANIFEST, Manifest, StoredFile, TableInfo, index_path
 from wds_tools.processes import map_processes, progress_bar, usable_cores
-from wds_tools.storage import Files, Location, StorageOptions, Store, open_store
+from wds_tools.storage import Files, Location, StorageOptions, Store, open_store, scheme_of
 from wds_tools.storage.base import redact
 from wds_tools.targets import open_target
 from wds_tools.validating.contents import scan_listed
@@ -36,7 +36,7 @@ def index(
     target = open_target(tars, storage_options)
     store = None if dest is None else open_store(dest, storage_options)
     if isinstance(target, Dataset):
-        if store and store.url != target.store.url:
+        if store and store.identity("") != target.store.identity(""):
             raise ValueError(
                 f"{target.store.url} is a dataset already. Leave DEST out to rebuild its index, or use copy."
             )
@@ -76,13 +76,26 @@ def _index_foreign(files: Files, dest: Store, location: str) -> tuple[Receipt, S
     )
 
 
+def _refuse_served_shards(there: Manifest, store: Store, tars: Sequence[StoredFile]) -> None:
+    """A server does not say where its files lie, so only their bytes can show that they are the dataset's own."""
+    own = {file.checksum: file.path for file in there.own_files()}
+    for tar in tars:
+        served = scheme_of(tar.path) in ("http", "https")
+        if served and tar.checksum in own:
+            raise ValueError(
+                f"{tar.path} has the bytes of {store.name(own[tar.checksum])}, which would be deleted, and may be "
+                "that very file. Nothing was changed. Choose another destination."
+            )
+
+
 def _adopt(locations: list[str], store: Store, files: Files, overwrite: bool, progress: bool) -> Summary:
     for location in locations:
         if redact(location) != location:
             raise ValueError(
                 f"{redact(location)} has a signature or password, which a manifest never keeps. Use s3://."
             )
-    places = [each.name(path) for each, path in map(files.locate, locations)]
+    inputs = list(map(files.locate, locations))
+    places = [each.name(path) for each, path in inputs]
     if len(set(places)) < len(places):
         raise ValueError("The pattern names a tar twice, so its samples would come twice an epoch.")
     with store.lock():
@@ -93,13 +106,17 @@ def _adopt(locations: list[str], store: Store, files: Files, overwrite: bool, pr
                 f"These tars belong to the dataset there. To rebuild its index: shardify index {store.url}"
             )
         check_destination(store, overwrite=overwrite or among_them and not there)
+        Destination(store).check_inputs(inputs)  # now too, before hours are spent on reading them
         found, survey = _in_order(partial(_index_foreign, files, store), locations, progress), Survey()
         for _, each in found:
             survey.add(each)
         if not survey.fields:
             raise DataError("These tars hold no sample. A sample's members are named KEY.EXTENSION.")
+        if there:
+            _refuse_served_shards(there, store, [receipt.shards[0] for receipt, _ in found])
         manifest = Manifest(layout=ADOPTED, tables={"train": TableInfo()})
-        journal = Destination(store).begin(Journal(manifest=manifest, tasks={}, owned=[CARD, index_path("train", 1)]))
+        journal = Journal(manifest=manifest, tasks={}, owned=[CARD, index_path("train", 1)])
+        journal = Destination(store).begin(journal, inputs=inputs)
         manifest = publish(store, journal, {"train": [receipt for receipt, _ in found]})
     doubts = [*survey.faults, *survey.faults_between_samples()]
     notes = [f"Warning: {each}" for each in doubts[:5]] + ["shardify validate on the tars lists more."] * (

@@ -1,12 +1,13 @@
 """Taking a destination in hand without harming what is not ours."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from wds_tools.converting.receipts import WORK, Journal, drop_receipts, load_journal
 from wds_tools.dataset import read_manifest
 from wds_tools.format.manifest import CARD, MANIFEST
 from wds_tools.storage import Store
+from wds_tools.storage.inputs import StoredPath, protect_inputs
 from wds_tools.units import some
 
 
@@ -43,8 +44,15 @@ class Destination:
                 f"{some(foreign, 3)}. Move them, or choose another destination."
             )
 
-    def begin(self, journal: Journal, *, keep_dataset: bool = False) -> Journal:
+    def check_inputs(self, inputs: Iterable[StoredPath], written: Collection[str] = ()) -> None:
+        """Refuse if the command reads a file that it would replace or tidy away."""
+        work = [path for path in self._files if path.startswith(f"{WORK}/")]
+        protect_inputs(inputs, self.store, {MANIFEST, *self._owned, *written, *work})
+
+    def begin(self, journal: Journal, *, inputs: Iterable[StoredPath] = (), keep_dataset: bool = False) -> Journal:
         """Record what is about to be written. Unless it is kept, an earlier dataset ends here."""
+        if inputs:
+            self.check_inputs(inputs, journal.owned)
         self.check_free(journal.owned)
         self._owned |= set(journal.owned)
         journal = replace(journal, owned=sorted(self._owned))

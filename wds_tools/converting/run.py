@@ -23,7 +23,7 @@ from wds_tools.dataset import Dataset, open_dataset
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import CARD, SHARED, Manifest, index_path
 from wds_tools.processes import map_processes, map_threads, progress_bar, usable_cores
-from wds_tools.sources import describe, detect, find_source, make_source, recorded_options
+from wds_tools.sources import describe, detect, find_source, input_files, make_source, recorded_options
 from wds_tools.sources.base import Layout, Source
 from wds_tools.storage import Location, StorageOptions, Store, open_store
 from wds_tools.storage.local import store_error
@@ -115,7 +115,8 @@ def convert(
             if existing and not plan.tasks:
                 return summarize(store, existing.manifest, notes=[*notes, "Nothing is new."], skipped=scan.skipped)
 
-            journal = _begin(store, plan, scan, parts, append=append, may_replan=overwrite or not part, notes=notes)
+            may_replan = overwrite or not part
+            journal = _begin(reader, store, plan, scan, parts, append=append, may_replan=may_replan, notes=notes)
             share = plan.tasks[mine::parts]
             todo = _unfinished(store, share, skip_bad)
             if len(todo) < len(share):
@@ -193,7 +194,15 @@ def _plan_text(plan: Plan) -> str:
 
 
 def _begin(
-    store: Store, plan: Plan, scan: Scan, parts: int, *, append: bool, may_replan: bool, notes: list[str]
+    source: Source,
+    store: Store,
+    plan: Plan,
+    scan: Scan,
+    parts: int,
+    *,
+    append: bool,
+    may_replan: bool,
+    notes: list[str],
 ) -> Journal:
     paths = [path for task in plan.tasks for path in task.shards]
     paths += [CARD, *{index_path(task.table, plan.manifest.revision) for task in plan.tasks}]
@@ -210,7 +219,7 @@ def _begin(
             "The source or the options changed since an unfinished run, so the shards they affect were redone."
         )
     journal = Journal(manifest=plan.manifest, tasks=tasks, owned=paths, parts=parts, skipped=scan.skipped)
-    return destination.begin(journal, keep_dataset=append)
+    return destination.begin(journal, inputs=input_files(source), keep_dataset=append)
 
 
 def _unfinished(store: Store, tasks: Sequence[Task], skip_bad: bool) -> list[Task]:

@@ -7,6 +7,7 @@ from wds_tools.inspecting.facts import dataset_facts, find_sample, tar_facts
 from wds_tools.inspecting.page import page
 from wds_tools.inspecting.text import facts_text, sample_text
 from wds_tools.storage import Files, StorageOptions
+from wds_tools.storage.inputs import protect_inputs
 from wds_tools.targets import open_target
 
 
@@ -30,5 +31,7 @@ def inspect(
         )
     if html:
         store, name = Files(storage_options).locate(html)
+        inputs = found.files() if isinstance(found, Dataset) else map(Files(storage_options).locate, found)
+        protect_inputs(inputs, store, [name])
         store.write(name, page(facts, found if isinstance(found, Dataset) else None).encode(errors="replace"))
     return json.dumps(facts, indent=1) if as_json else text(facts) + f"\n\nWrote {html}" * bool(html)

@@ -1,19 +1,22 @@
 """The layouts that the command line knows, and telling them apart."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any
 
 from wds_tools.errors import DataError, MissingFileError
 from wds_tools.sources.arrow_rows import ArrowRows
 from wds_tools.sources.audio_manifest import AudioManifest
-from wds_tools.sources.base import Layout
+from wds_tools.sources.base import Layout, Source
+from wds_tools.sources.files import walk
 from wds_tools.sources.latent_table import LatentTable
 from wds_tools.sources.safetensors_folder import SafetensorsFolder
 from wds_tools.sources.stream_cache import StreamCache
 from wds_tools.sources.teacher_latents import TeacherFolder
-from wds_tools.storage import Location, StorageOptions, open_store, scheme_of
+from wds_tools.storage import Files, Location, StorageOptions, open_store, scheme_of
+from wds_tools.storage.inputs import StoredPath
 
 _ALL: list[type[Layout]] = [StreamCache, LatentTable, AudioManifest, ArrowRows, TeacherFolder, SafetensorsFolder]
 LAYOUTS = {each.layout: each for each in _ALL}
@@ -73,6 +76,22 @@ def make_source(path: str, name: str, options: Mapping[str, Any], storage_option
         if not os.path.exists(given[key]):
             raise MissingFileError(f"{flag(key)} names {given[key]}, which does not exist. Check the path.")
     return layout(path=path, storage_options=storage_options, **given)
+
+
+def input_files(source: Source) -> Iterator[StoredPath]:
+    """Every file that a layout may read: the source, all that is under it, and the files that its options name."""
+    if not isinstance(source, Layout):
+        return
+    files = Files(source.storage_options)
+    yield files.locate(source.path)
+    for name, option in options_of(type(source)).items():
+        if option.metadata.get("file") and getattr(source, name):
+            yield files.locate(getattr(source, name))
+    folder = open_store(source.path, source.storage_options)
+    if not folder.remote and os.path.isdir(folder.url):
+        yield from ((folder, path) for path in walk(Path(folder.url)))
+    elif folder.remote and scheme_of(source.path) not in ("http", "https"):
+        yield from ((folder, path) for path in folder.list())
 
 
 def describe(source: Layout) -> tuple[dict[str, Any], dict[str, str]]:

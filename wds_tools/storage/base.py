@@ -3,7 +3,7 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -45,6 +45,10 @@ class Store(ABC):
 
     def name(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url
+
+    def identity(self, path: str) -> Hashable:
+        """A value that is equal for every spelling of one file or folder. None if it is known not to exist."""
+        return self.name(path)
 
     @abstractmethod
     def size(self, path: str) -> int: ...

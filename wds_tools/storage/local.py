@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -22,6 +22,17 @@ def store_error(name: str, error: OSError) -> StoreError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MissingFileError(f"{name} does not exist. Check the path, or restore the file.")
     return StoreError(f"{name}: {error.strerror or error}. Mend that and try again.")
+
+
+def file_identity(name: str) -> Hashable:
+    """The file that `name` leads to, and its folder. The folder tells hard links apart, as either may go safely."""
+    real = os.path.realpath(name)
+    try:
+        file = os.stat(real)
+        folder = os.stat(os.path.dirname(real))
+    except OSError:
+        return None
+    return file.st_dev, file.st_ino, folder.st_ino
 
 
 class _Descriptor:
@@ -80,6 +91,9 @@ class LocalStore(Store):
             yield
         except OSError as error:
             raise store_error(self.name(path), error) from None
+
+    def identity(self, path: str) -> Hashable:
+        return file_identity(self.name(path))
 
     def size(self, path: str) -> int:
         with self._errors(path):

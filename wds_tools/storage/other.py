@@ -1,14 +1,16 @@
 """Every other scheme, through fsspec."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from wds_tools.errors import DataError, MissingFileError, StoreError, missing_extra
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Range, Sink, Store, redact
+from wds_tools.storage.local import file_identity
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
 _REQUEST_BYTES = 32 << 20
@@ -47,6 +49,14 @@ class FsspecStore(Store):
             raise StoreError(
                 f"{self.name(path)}: {type(error).__name__}. Check the URL and the credentials."
             ) from error
+
+    def identity(self, path: str) -> Hashable:
+        with self.at(path) as (system, name):
+            if isinstance(system, LocalFileSystem):
+                return file_identity(name)
+            # A driver may answer to several schemes, as in gs:// and gcs://.
+            scheme = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
+            return f"{scheme}://{name}"
 
     def size(self, path: str) -> int:
         with self.at(path) as (system, name):
