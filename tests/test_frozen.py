@@ -19,7 +19,7 @@ import loaders
 import wds_tools
 from loaders.order import PlainOrder
 
-VERSIONS = sorted(path for path in (Path(__file__).parent / "frozen").glob("*") if path.is_dir())
+VERSIONS = sorted((Path(__file__).parent / "frozen").glob("version-*"))
 
 
 def runs(root):
