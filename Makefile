@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard loaders/reading/c/*)
 
-.PHONY: demo test test-integrations test-wheel lint bench
+.PHONY: demo test test-integrations test-wheel test-asan lint bench bench-gpu
 
 demo: .venv/.base
 	$(BIN)/shardify demo
@@ -17,6 +18,10 @@ test-integrations: .venv/.integrations
 test-wheel: .venv/.base
 	bash .ci/check-wheel
 
+# The kernel's tests, on a build that stops at any stray access or undefined behaviour, and at any warning.
+test-asan: .venv/.test
+	bash .ci/check-kernel
+
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,7 +30,10 @@ lint: .venv/.test
 bench: .venv-peers/.ready
 	.venv-peers/bin/python -m benchmarks.compare $(ARGS)
 
-.venv/.base: pyproject.toml constraints.txt
+bench-gpu: .venv-peers/.ready
+	.venv-peers/bin/python -m benchmarks.gpu $(ARGS)
+
+.venv/.base: $(PACKAGE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
@@ -34,7 +42,7 @@ bench: .venv-peers/.ready
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-.venv-peers/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+.venv-peers/.ready: $(PACKAGE) benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/requirements.txt --editable ".[audio]"
 	@# Mosaic caps xxhash, which it does not use here, at a release that is slower than the one our users get.

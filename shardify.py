@@ -60,9 +60,9 @@ def _copy(options: Options) -> object:
 def _from_loaders(name: str) -> Callable[[Options], object]:
     def run(options: Options) -> object:
         try:
-            module = importlib.import_module(f"loaders.{name}")
+            module = importlib.import_module(f"loaders.commands.{name}")
         except ModuleNotFoundError as error:
-            if error.name != f"loaders.{name}":
+            if error.name != "loaders.commands":
                 raise
             raise ValueError("Another module named loaders hides ours. Take its folder off PYTHONPATH.") from None
         return getattr(module, name)(**options)

@@ -2,13 +2,13 @@
 
 from loaders import flow
 from loaders.dataset import ShardDataset
-from loaders.decoding import decode
-from loaders.device import to_device
-from loaders.fields import Field
+from loaders.delivery.device import to_device
 from loaders.loader import Loader
 from loaders.mix import Mix
+from loaders.planning.field import Field
 from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Examples, Recipe
+from loaders.recipes.decoding import decode
 from loaders.recipes.latent_blocks import LatentBlocks
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents

@@ -1,160 +1,141 @@
-"""What ShardDataset and Mix have in common: being iterated, staged and resumed."""
+"""What ShardDataset and Mix have in common: webdataset's stages, and being iterated by a loader that is not ours."""
 
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import webdataset as wds
-from torch.utils.data import get_worker_info
 
-from loaders.assembly import Assembly, Located
-from loaders.buffers import Pool
-from loaders.handover import handover_pool
-from loaders.position import Place, Position
-from loaders.prefetch import limits_for, read_ahead
-from loaders.ranks import refuse_second_sharding
-from loaders.state import check_same_run, make_state, place_in, require_counted, uncounted_stage
-from wds_tools.processes import PerProcess
+from loaders import compat
+from loaders.order.base import Cursor
+from loaders.schedules.base import Schedule
+from loaders.schedules.ranks import this_worker
+from loaders.schedules.shared_epoch import SharedEpoch
+from loaders.schedules.state import count_in, cursor_in, make_state, require_counted, require_same
 from wds_tools.units import require_integer
 
-
-def worker_share() -> tuple[int, int]:
-    """This DataLoader worker's number, and how many there are: (0, 0) in the training process."""
-    worker = get_worker_info()
-    return (worker.id, worker.num_workers) if worker else (0, 0)
+ALL_WORKERS = "all"  # the `share` of a state that is not just one worker's
 
 
 @dataclass
-class _StockPass:
-    """How far this process has come under a loader that is not ours."""
+class _WorkerProgress:
+    """How far this process has come under a stock loader. Only torchdata's StatefulDataLoader asks."""
 
-    place: Place | None = None
+    start: Cursor | None = None
     yielded: int = 0
-    resume: bool = False
+    was_loaded: bool = False
+
+    def restart(self, start: Cursor | None) -> None:
+        self.start = start
+        self.yielded = 0
+        self.was_loaded = False
 
 
 class Batches(wds.DataPipeline, wds.compat.FluidInterface):
-    """A subclass says what each step is. Copies made by webdataset's stages share the objects set here."""
+    """The copies that webdataset's stages make of it share its schedule and its epoch."""
 
-    def __init__(self) -> None:
+    def __init__(self, schedule: Schedule) -> None:
         super().__init__()
         self.pipeline = [None]  # stands for the source, which depends on who iterates
-        self._position, self._stock, self._pool = Position(), _StockPass(), PerProcess(Pool)
-
-    def _steps_after(self, place: Place) -> int:
-        raise NotImplementedError
-
-    def _advance(self, place: Place, steps: int) -> Place:
-        raise NotImplementedError
-
-    def _plan(self, place: Place, step: int) -> Located:
-        raise NotImplementedError
-
-    def _plans(self, place: Place, steps: range) -> Iterator[Located]:
-        return map(partial(self._plan, place), steps)
-
-    def _run(self, revision: int) -> dict[str, Any]:
-        """What must be equal for a position to mean the same. `revision` is 0 for the one that was opened."""
-        raise NotImplementedError
-
-    def _revision(self) -> int:
-        raise NotImplementedError
-
-    def _ranks(self) -> tuple[int, int]:
-        raise NotImplementedError
-
-    def _is_remote(self) -> bool:
-        raise NotImplementedError
-
-    def _is_shuffled(self) -> bool:
-        raise NotImplementedError
+        self.schedule = schedule
+        self.shared_epoch = SharedEpoch()
+        self._progress = _WorkerProgress()
 
     def __len__(self) -> int:
         """Batches in an epoch, the same on every rank."""
-        if stage := uncounted_stage(self):
+        if stage := compat.uncounted_stage(self):
             raise TypeError(f"The length is unknown after the stage {stage}.")
-        return self._steps_after(Place())
+        return self.schedule.steps(Cursor())
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. It reaches workers that are already running."""
+        """Choose the epoch of the next pass, for every loader of this dataset. It reaches running workers too."""
         require_integer("epoch", epoch, 0)
-        self._position.set_epoch(int(epoch))
-        if self._stock.place is None or self._stock.place.epoch != epoch or not self._stock.resume:
-            self._stock.place, self._stock.yielded, self._stock.resume = None, 0, False
+        self.shared_epoch.announce(int(epoch))
+        progress = self._progress
+        keeps_loaded_position = progress.was_loaded and progress.start and progress.start.epoch == epoch
+        if not keeps_loaded_position:
+            progress.restart(None)
 
-    def _read(self, place: Place, skip: int = 0, *, unfinished: bool = False) -> Iterator[dict[str, Any]]:
-        """This worker's batches from `place` on, less the first `skip` of them."""
-        worker, workers = worker_share()
-        pool = handover_pool() or self._pool.get()
-        steps = range(worker, self._steps_after(place), workers or 1)[skip:]
-        plans, limits = self._plans(place, steps), limits_for(remote=self._is_remote(), workers=workers)
-        return read_ahead(plans, partial(Assembly, pool=pool, unfinished=unfinished), limits)
-
-    def _staged(self, place: Place, read: Callable[[Place], Iterator[Any]]) -> Iterator[Any]:
-        """`read` through the stages. If they repeat it, each round is the next epoch."""
-        places = itertools.chain([place], map(Place, itertools.count(place.epoch + 1)))
-        pipeline = wds.DataPipeline(lambda: read(next(places)), *self.pipeline[1:])
-        pipeline.repetitions, pipeline.nsamples = self.repetitions, self.nsamples
-        return iter(pipeline) if len(self.pipeline) > 1 or self.repetitions != 1 else read(place)
+    def through_stages(self, start: Cursor, read: Callable[[Cursor], Iterator[Any]]) -> Iterator[Any]:
+        """`read(start)` with this dataset's stages applied. If they repeat it, each round is the next epoch."""
+        if len(self.pipeline) == 1 and self.repetitions == 1:
+            return read(start)
+        later_epochs = map(Cursor, itertools.count(start.epoch + 1))
+        cursors = itertools.chain([start], later_epochs)
+        pipeline = wds.DataPipeline(lambda: read(next(cursors)), *self.pipeline[1:])
+        pipeline.repetitions = self.repetitions
+        pipeline.nsamples = self.nsamples
+        return iter(pipeline)
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_second_sharding(self._ranks()[1])
-        worker, workers = worker_share()
-        stock, position = self._stock, self._position
-        epoch = position.epoch_in_worker() if workers else position.place.epoch
-        if not stock.resume or stock.place is None:
-            stock.place, stock.yielded = Place(epoch), 0
-            if not worker and position.last_pass.current()[0] == epoch + 1 and self._is_shuffled():
-                warnings.warn(
-                    f"Epoch {epoch} is being repeated, in the same order and with the same draws. "
-                    "Call dataset.set_epoch(epoch) before each pass, or use loaders.Loader.",
-                    stacklevel=2,
-                )
-        stock.resume = False
+        self._refuse_second_sharding()
+        worker = this_worker()
+        shared, progress = self.shared_epoch, self._progress
+        epoch = shared.epoch_in_worker() if worker.workers else shared.epoch
+        start = progress.start
+        if start is None or not progress.was_loaded:
+            start = Cursor(epoch)
+            progress.restart(start)
+            if worker.number == 0:
+                self._warn_if_repeated(epoch)
+        progress.was_loaded = False
 
-        def read(place: Place) -> Iterator[Any]:
-            if not worker:
-                position.last_pass.note(epoch + 1, workers)
-            for batch in self._read(place, stock.yielded if place == stock.place else 0):
-                stock.yielded += 1
+        def read(cursor: Cursor) -> Iterator[Any]:
+            if worker.number == 0:
+                shared.note_stock_pass(epoch, worker.workers)
+            done_before = progress.yielded if cursor == start else 0
+            for batch in self.schedule.batches(cursor, skip=done_before):
+                progress.yielded += 1
                 yield batch
-                del batch
+                del batch  # or its memory would stay lent while the next one is read
 
-        return self._staged(stock.place, read)
+        return self.through_stages(start, read)
 
-    def _state_at(self, place: Place) -> dict[str, Any]:
-        return make_state(self._run(place.revision), place._replace(revision=place.revision or self._revision()))
+    def _refuse_second_sharding(self) -> None:
+        """Accelerate deals a prepared DataLoader's batches out again, so each rank would keep 1/N of its share."""
+        if self.schedule.rank().world_size > 1 and compat.is_under_accelerate_loader():
+            raise ValueError(
+                "This dataset is already split between ranks, and accelerator.prepare() would split it again. "
+                "Use loaders.Loader or wds.WebLoader, which prepare() leaves alone."
+            )
 
-    def _place_of(self, state: Mapping[str, Any]) -> Place:
-        place = place_in(state)
-        # A revision that this dataset lacks is compared with the opened one, so that the message shows both.
-        place = place._replace(revision=place.revision if place.revision < self._revision() else 0)
-        check_same_run(state, self._run(place.revision))
-        return place
+    def _warn_if_repeated(self, epoch: int) -> None:
+        if self.schedule.is_shuffled and self.shared_epoch.has_had_stock_pass(epoch):
+            warnings.warn(
+                f"Epoch {epoch} is being repeated, in the same order and with the same draws. "
+                "Call dataset.set_epoch(epoch) before each pass, or use loaders.Loader.",
+                stacklevel=3,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """This process's share of the position, for torchdata's StatefulDataLoader. `Loader` has its own."""
         require_counted(self)
-        _, workers = worker_share()
-        if not workers and (self._position.last_pass.current()[1] or self._position.place.consumed):
+        workers = this_worker().workers
+        if not workers and self.shared_epoch.is_read_elsewhere():
             raise ValueError("Only the loader knows what was delivered. Use loaders.Loader and its state_dict().")
-        place, yielded = self._stock.place or Place(self._position.place.epoch), self._stock.yielded
-        if workers <= 1:
-            place, yielded = self._advance(place, yielded), 0
-        return self._state_at(place) | {"yielded": yielded, "share": self._share(workers)}
+        cursor = self._progress.start or Cursor(self.shared_epoch.epoch)
+        yielded = self._progress.yielded
+        if workers <= 1:  # its share is the whole, so the state can go to any loader
+            cursor = self.schedule.advance(cursor, yielded)
+            yielded = 0
+        return make_state(self.schedule, cursor) | {"yielded": yielded, "share": self._share()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned."""
-        place, share = self._place_of(state), self._share(worker_share()[1])
-        check_same_run({"share": "all"} | dict(state), {"share": share})
-        require_integer("the state's yielded", state.get("yielded", 0), 0)
-        self._stock.place, self._stock.yielded, self._stock.resume = place, state.get("yielded", 0), True
+        cursor = cursor_in(state, self.schedule)
+        require_same({"share": state.get("share", ALL_WORKERS)}, {"share": self._share()})
+        yielded = count_in(state, "yielded", 0)
+        self._progress.restart(cursor)
+        self._progress.yielded = yielded
+        self._progress.was_loaded = True
 
-    def _share(self, workers: int) -> str:
-        return "all" if workers <= 1 else f"1 of {workers} workers, {self._steps_after(Place())} steps an epoch"
+    def _share(self) -> str:
+        workers = this_worker().workers
+        if workers <= 1:
+            return ALL_WORKERS
+        return f"1 of {workers} workers, {self.schedule.steps(Cursor())} steps an epoch"

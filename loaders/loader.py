@@ -1,170 +1,188 @@
 """Loader: a WebLoader that knows its length, its epoch and its position."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import webdataset as wds
 from torch.utils.data import IterableDataset
 
-from loaders.batches import Batches, worker_share
-from loaders.device import Device, check_device, finishes_batches, on_device
-from loaders.hashing import key_of
-from loaders.position import Board, Place
-from loaders.state import require_counted, uncounted_stage
+from loaders import compat
+from loaders.batches import ALL_WORKERS, Batches
+from loaders.delivery.device import Destination, Device
+from loaders.feed import Dropped, Feed
+from loaders.order.base import Cursor
+from loaders.schedules.position import FrameworkEpoch, Position
+from loaders.schedules.state import count_in, cursor_in, make_state, require_counted
 from wds_tools.units import require_integer
 
-
-class _Dropped:
-    """Stands in for a batch that a stage threw away, so that workers stay in step and the count stays right."""
+_BATCHING_OPTIONS = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler")
 
 
-class _Collate:
-    def __init__(self, function: Callable[[Any], Any] | None) -> None:
-        self._function = function
+class _Sampler:
+    """Frameworks tell a loader its epoch through `loader.sampler.set_epoch`."""
 
-    def __call__(self, item: Any) -> Any:
-        return item if self._function is None or isinstance(item, _Dropped) else self._function(item)
+    def __init__(self, position: Position) -> None:
+        self._position = position
+
+    def set_epoch(self, epoch: int) -> None:
+        require_integer("epoch", epoch, 0)
+        self._position.set_framework_epoch(int(epoch))
 
 
-class _Feed(IterableDataset[Any]):
-    """What the DataLoader iterates: the dataset, from the place that the Loader has posted."""
+class _AsDataset(IterableDataset[Any]):
+    """A whole Loader, for a framework that wraps a loader's dataset in a DataLoader of its own."""
 
-    def __init__(self, dataset: Batches, *, unfinished: bool) -> None:
-        self.dataset, self.start, self._unfinished = dataset, Board(len(Place._fields)), unfinished
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        place = Place(*(self.start.at_pass_start() if worker_share()[1] else self.start.current()))
-        return self._items(place)
+        return iter(self._loader)
 
-    def _items(self, start: Place) -> Iterator[Any]:
-        counted, owed = not uncounted_stage(self.dataset), 0
+    def __len__(self) -> int:
+        return len(self._loader)
 
-        def count(batch: Any) -> Any:
-            nonlocal owed
-            owed += counted
-            return batch
 
-        for item in self.dataset._staged(
-            start, lambda place: map(count, self.dataset._read(place, unfinished=self._unfinished))
-        ):
-            yield from (_Dropped() for _ in range(owed - 1))
-            owed = 0
-            yield item
-            del item
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 class Loader(wds.WebLoader):
     """Iterates a ShardDataset or a Mix, an epoch a pass. Takes DataLoader's options; workers persist by default."""
 
+    # Accelerate's skip_first_batches copies these to its own DataLoader, which then passes our batches on as they are.
+    batch_size = None
+    drop_last = False
+    prefetch_factor = None
+    collate_fn = staticmethod(_unchanged)
+
     def __init__(self, dataset: Batches, *, device: Device | None = None, **options: Any) -> None:
         if not isinstance(dataset, Batches):
             raise ValueError(f"Loader takes a ShardDataset or a Mix, got a {type(dataset).__name__}.")
-        for name in ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"):
+        for name in _BATCHING_OPTIONS:
             if options.pop(name, None):
                 raise ValueError(f"Loader takes no {name}: the dataset makes whole batches. Configure it there.")
         if not options.get("in_order", True):
             raise ValueError("Loader needs in_order=True, or ranks and restarts would see different orders.")
-        self.dataset, self._device = dataset, None if device is None else check_device(device)
-        collate = options.pop("collate_fn", None)
-        staged = len(dataset.pipeline) > 1 or collate is not None
-        self._feed = _Feed(dataset, unfinished=bool(self._device and finishes_batches(self._device)) and not staged)
-        # DataLoader would draw its workers' seeds from the global generator, and so shift the user's own draws.
-        self._seeds = None if options.get("generator") else torch.Generator()
-        options |= {"generator": self._seeds} if self._seeds else {}
-        options.setdefault("persistent_workers", bool(options.get("num_workers")))
-        super().__init__(self._feed, batch_size=None, collate_fn=_Collate(collate), **options)
-        self._running = [0]
+        self._dataset = dataset
+        self._position = Position(dataset.shared_epoch)
+        self._destination = None if device is None else Destination(device)
+        self.sampler = _Sampler(self._position)
+        self.generator = torch.Generator()  # likewise for Accelerate, which would draw from the global one
+
+        # A stage or a collate function must see finished batches, which are then packed afterwards.
+        is_staged = len(dataset.pipeline) > 1 or options.get("collate_fn") is not None
+        parcel_pool = None
+        if self._destination and self._destination.takes_parcels and not is_staged:
+            parcel_pool = self._destination.pool
+        self._reads_parcels = parcel_pool is not None
+        self._feed = Feed(dataset, parcel_pool, options)
+        wds.DataPipeline.__init__(self, self._feed.data_loader)
+
+    @property
+    def dataset(self) -> Any:
+        # Accelerate would iterate the bare dataset, without this Loader's workers, stages, device and position.
+        if compat.is_asked_by_skip_first_batches():
+            return _AsDataset(self)
+        return self._dataset
 
     def __len__(self) -> int:
-        if stage := uncounted_stage(self):
+        if stage := compat.uncounted_stage(self):
             raise TypeError(f"The length is unknown after the stage {stage}.")
-        return len(self.dataset)
+        return len(self._dataset)
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A loaded position in that same epoch is kept."""
-        self.dataset.set_epoch(epoch)
+        require_integer("epoch", epoch, 0)
+        self._position.set_epoch(int(epoch))
 
     def seek(self, batches: int) -> None:
         """Go on as if `batches` had been delivered since the start of epoch 0."""
         require_integer("batches", batches, 0)
-        epoch, steps = divmod(int(batches), self.dataset._steps_after(Place()))
-        self.dataset._position.go_to(self.dataset._advance(Place(epoch), steps), resume=True)
+        schedule = self._dataset.schedule
+        epoch, steps = divmod(int(batches), schedule.steps(Cursor()))
+        self._position.load(schedule.advance(Cursor(epoch), steps), FrameworkEpoch())
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. It is JSON-safe, and the same on every rank."""
-        require_counted(self.dataset, self)
-        return self.dataset._state_at(self.dataset._position.place)
+        require_counted(self._dataset, self)
+        state = make_state(self._dataset.schedule, self._position.cursor)
+        number, lead = self._position.framework
+        if number is not None:
+            state |= {"framework_epoch": number, "framework_lead": lead}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, on any number of ranks and workers."""
-        require_counted(self.dataset, self)
-        place = self.dataset._place_of(state)
-        if state.get("share", "all") != "all":
+        require_counted(self._dataset, self)
+        cursor = cursor_in(state, self._dataset.schedule)
+        if state.get("share", ALL_WORKERS) != ALL_WORKERS:
             raise ValueError("This is one worker's state, from a StatefulDataLoader. Load it into one of those.")
-        # An epoch that has not begun need not stay on the revision of the one before.
-        self.dataset._position.go_to(place if place.consumed else Place(place.epoch), resume=True)
+        if not cursor.consumed:  # an epoch that has not begun need not stay on the revision of the one before
+            cursor = Cursor(cursor.epoch)
+        framework = FrameworkEpoch()
+        if "framework_epoch" in state:
+            framework = FrameworkEpoch(count_in(state, "framework_epoch"), count_in(state, "framework_lead"))
+        self._position.load(cursor, framework)
 
     def iterator1(self) -> Iterator[Any]:
+        """One pass. webdataset calls it again for each repetition."""
         return self._pass(None)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass(None) if self.repetitions == 1 else iter(super().__iter__())
+        if self.repetitions == 1:
+            return self._pass(None)
+        return iter(super().__iter__())
 
-    def _iterate_onto(self, device: torch.device) -> Iterator[Any]:
+    def iterate_onto(self, destination: Destination) -> Iterator[Any]:
+        """For `to_device`: what the last stage gives, moved, with only those items counted that are handed over."""
         moved = copy.copy(self)
-        moved.iterator1 = lambda: self._pass(device)  # type: ignore[method-assign]
+        moved.iterator1 = partial(self._pass, destination)  # type: ignore[method-assign]
         return iter(wds.WebLoader.__iter__(moved))
 
-    def _pass(self, last_device: torch.device | None) -> Iterator[Any]:
-        dataset, position = self.dataset, self.dataset._position
-        start = position.begin_pass()
-        this, steps, pulled = position.passes, dataset._steps_after(start), 0
+    def _batches(self, start: Cursor) -> Iterator[Any]:
+        """One batch, or a Dropped, for each step, on this Loader's device."""
+        items = self._feed.items(start)
+        if self._destination is None:
+            return items
+        if self._reads_parcels:
+            return self._destination.deliver_parcels(items)
+        return self._destination.deliver(items)
+
+    def _pass(self, last_destination: Destination | None) -> Iterator[Any]:
+        """It begins at the first batch that is asked for, as Lightning sets the epoch after making the iterator."""
+        schedule = self._dataset.schedule
+        start, ticket = self._position.begin_pass()
+        order = schedule.order(start.revision)
+        steps = order.steps(start)
+        taken = 0  # steps that this Loader's own stages have taken
 
         def source() -> Iterator[Any]:
-            nonlocal pulled
-            batches = self._batches(start)
-            for batch in on_device(batches, self._device) if self._device else batches:
-                pulled += 1
-                if not isinstance(batch, _Dropped):
+            nonlocal taken
+            for batch in self._batches(start):
+                taken += 1
+                if not isinstance(batch, Dropped):
                     yield batch
-                del batch
+                del batch  # or its memory would stay lent while the next one is read
 
-        items = map(lambda item: (item, pulled), wds.DataPipeline(source, *self.pipeline[1:]))  # noqa: C417
-        for item, count in on_device(items, last_device) if last_device else items:
-            if position.passes == this:  # or set_epoch or a loaded state has spoken since
-                position.place, position.finished = dataset._advance(start, count), count >= steps
+        def with_steps_taken(item: Any) -> tuple[Any, int]:
+            return item, taken
+
+        items: Iterator[tuple[Any, int]] = map(with_steps_taken, _through(self.pipeline[1:], source))
+        if last_destination:
+            items = last_destination.deliver(items)
+        for item, done in items:
+            self._position.delivered(ticket, order.advance(start, done), is_last=done >= steps)
             yield item
             del item
-        if position.passes == this:
-            position.go_to(Place(start.epoch + 1), resume=False)
-
-    def _batches(self, start: Place) -> Iterator[Any]:
-        loader, running = self.pipeline[0], self._running
-        this = running[0] = running[0] + 1
-        self._feed.start.post(*start)
-        if self._seeds:
-            self._seeds.manual_seed(key_of("workers", self.dataset._run(0)["seed"], *start, self.dataset._ranks()[0]))
-        if not all(worker.is_alive() for worker in getattr(loader._iterator, "_workers", ())):
-            _stop_workers(loader)
-        try:
-            for batch in loader:
-                yield batch
-                del batch
-                if running[0] != this and loader.persistent_workers:
-                    raise ValueError("Another pass over this Loader has begun and taken its workers. Use two Loaders.")
-        except (Exception, KeyboardInterrupt):
-            if running[0] == this:
-                _stop_workers(loader)
-            raise
+        self._position.end_pass(ticket)
 
 
-def _stop_workers(loader: Any) -> None:
-    """The next pass starts new ones. Left to the garbage collector, stopping takes five seconds a worker."""
-    iterator, loader._iterator = loader._iterator, None
-    if hasattr(iterator, "_shutdown_workers"):
-        iterator._shutdown_workers()
+def _through(stages: list[Any], source: Any) -> Iterator[Any]:
+    """Without stages there is no pipeline, whose own loop would keep each batch until the next one has come."""
+    return iter(wds.DataPipeline(source, *stages)) if stages else iter(source())

@@ -1,12 +1,14 @@
 """Running the command, and judging results without the product's own readers."""
 
 import contextlib
+import gc
 import hashlib
 import io
 import json
 import shutil
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import safetensors.torch
@@ -116,3 +118,11 @@ def flip_tensor(shard, number=0):
         member = tar.getmembers()[2 * number + 1]
         flip(shard, member.offset_data + 8 + int.from_bytes(tar.extractfile(member).read(8), "little"))
     return member.name.partition(".")[0]
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 20
+    while not holds():
+        assert time.monotonic() < deadline
+        gc.collect()
+        time.sleep(0.05)

@@ -80,3 +80,13 @@ def test_a_mapped_index_keeps_columns_whose_names_look_like_paths_apart(tmp_path
     for _ in range(2):
         (batch,) = in_order(tmp_path / "dest", cache_dir=tmp_path / "cache")
         assert batch["meta"] == [meta] and batch["x.y"][0].equal(builders.noise(2, 3))
+
+
+@pytest.mark.parametrize("values", [1, 1100])
+def test_cache_size_counts_the_disk_blocks_of_small_tensors_and_their_folders(tmp_path, values):
+    with wds_tools.DatasetWriter(tmp_path / "dest") as writer:
+        for number in range(400):
+            writer.write(number, {"x": builders.noise(number, values)})
+    cache = tmp_path / "cache"
+    for _ in loaders.ShardDataset(tmp_path / "dest", batch_size=400, cache_dir=cache, cache_size="500kB"):
+        assert 250_000 < sum(512 * path.stat().st_blocks for path in cache.rglob("*")) <= 500_000

@@ -10,6 +10,7 @@ from judges import COMMAND, REPOSITORY, run
 
 import shardify
 import wds_tools
+from loaders.reading.kernel import Kernel
 
 COMMANDS = ["convert", "commit", "validate", "inspect", "index", "copy", "bench", "demo"]
 
@@ -43,7 +44,8 @@ def test_bench_names_the_slowest_stage_of_every_layout(tmp_path):
         wds_tools.convert(source, tmp_path / layout, workers=1, **options)
         output = run("bench", tmp_path / layout, "--batch-size", 4, "--seconds", 0.02, "--device", "cpu")
         shares = {stage: int(share) for stage, share in re.findall(r"(\w+) +[\d.]+ ms +(\d+)%", output)}
-        assert list(shares) == ["fetch", "check", "assemble", "device"] and 98 <= sum(shares.values()) <= 102
+        assert list(shares) == ["plan", "fetch", "check", "assemble", "device"] and 97 <= sum(shares.values()) <= 103
+        assert f"Read with {Kernel()}, checksums on" in output
         assert shares[re.search(r"slowest stage is (\w+)", output)[1]] == max(shares.values())
 
 

@@ -1,15 +1,23 @@
+"""Delivery to a device. A stand-in whose copies end late checks who owns a buffer, and any GPU the rest."""
+
+import gc
+import threading
 from itertools import islice
 
 import builders
 import pytest
 import torch
 import webdataset as wds
-from judges import convert, keys, same_batches
+from judges import convert, copy_of, flip_tensor, keys, same, same_batches
+from stand_in import LateLink
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import loaders
 import wds_tools
-from loaders import device, loader
-from loaders.unfinished import Packed
+from loaders.delivery import device
+from loaders.delivery.buffers import BufferPool
+from loaders.delivery.parcels import pack, unpack
+from loaders.order.base import Cursor
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 RECIPES = {
@@ -28,50 +36,112 @@ def datasets(tmp_path_factory):
 
 
 @pytest.fixture
-def finished(monkeypatch):
-    """Makes the CPU finish batches as a GPU would, and lists what it was given to finish."""
-    seen, finish = [], Packed.finish
-    monkeypatch.setattr(loader, "finishes_batches", lambda _: True)
-    monkeypatch.setattr(Packed, "finish", lambda self: seen.append(self) or finish(self))
-    return seen
+def links(monkeypatch):
+    """Makes "cpu" a device that is reached as a GPU is, and lists the links that are made to it."""
+    made = []
+    monkeypatch.setitem(device.LINKS, "cpu", lambda target: made.append(LateLink(target)) or made[-1])
+    return made
+
+
+def onto_device(dataset, way, workers=0):
+    if way == "stock":
+        return loaders.to_device(wds.WebLoader(dataset, batch_size=None, num_workers=workers), "cpu")
+    if way == "to_device":
+        return loaders.to_device(loaders.Loader(dataset, num_workers=workers), "cpu")
+    return loaders.Loader(dataset.map(dict) if way == "staged" else dataset, device="cpu", num_workers=workers)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("layout", RECIPES)
-def test_finishing_on_the_device_gives_identical_bits(datasets, finished, layout, workers):
-    same_batches(loaders.Loader(datasets(layout), device="cpu", num_workers=workers), datasets(layout))
-    assert finished or layout == "audio-manifest"
+def test_a_batch_is_one_transfer_and_has_identical_bits(datasets, links, layout, workers):
+    same_batches(onto_device(datasets(layout), "direct", workers), datasets(layout))
+    assert len(links[0].transfers) == len(datasets(layout))
 
 
-def test_only_stored_bytes_are_sent_and_a_stage_sees_finished_batches(tmp_path, finished):
-    made = builders.rows(tmp_path, 3)
+@pytest.mark.parametrize("lag", [0, 2, 99])
+@pytest.mark.parametrize("way, workers", [("direct", 0), ("direct", 2), ("staged", 0), ("to_device", 0), ("stock", 2)])
+def test_no_buffer_is_used_again_before_its_transfer_has_ended(rows, links, monkeypatch, way, workers, lag):
+    monkeypatch.setattr(LateLink, "lag", lag)
+    batches = onto_device(loaders.ShardDataset(rows.dest, shuffle=False), way, workers)
+    for count in (21, 5, 21):
+        for step, batch in enumerate(islice(batches, count)):
+            same(batch["vae_latent"][0], rows.rows[step]["vae_latent"])
+            assert len(links[0].under_way()) <= 4
+        assert not links[0].under_way(), "leaving a loop must wait for its transfers"
+    (link,) = links
+    assert link.pins < 21 and link.threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("own_device", ["cpu", None])
+def test_two_batches_are_sent_ahead_and_do_not_count_as_delivered(rows, links, own_device):
+    first = loaders.Loader(loaders.ShardDataset(rows.dest), device=own_device)
+    seen = keys(islice(first if own_device else loaders.to_device(first, "cpu"), 4))
+    assert len(links[0].transfers) == 6
+    second = loaders.Loader(loaders.ShardDataset(rows.dest))
+    second.load_state_dict(first.state_dict())
+    assert seen + keys(second) == keys(loaders.ShardDataset(rows.dest))
+
+
+@pytest.mark.parametrize("way", ["direct", "stock"])
+def test_sending_ahead_delivers_what_came_before_an_error(rows, links, tmp_path, way):
+    dest, seen = copy_of(rows, tmp_path), []
+    flip_tensor(dest / "train/000000.tar", 2)
+    with pytest.raises(wds_tools.DataError):
+        seen.extend(batch["clip"][0] for batch in onto_device(loaders.ShardDataset(dest, shuffle=False), way))
+    assert seen == ["r0", "r1"]
+
+
+def test_memory_is_unpinned_when_its_loader_goes(rows, links):
+    list(loader := onto_device(loaders.ShardDataset(rows.dest), "direct"))
+    assert links[0].pinned
+    del loader
+    gc.collect()
+    assert not links[0].pinned
+
+
+def test_only_stored_bytes_are_sent_and_a_stage_sees_finished_batches(tmp_path, links):
+    made = builders.rows(tmp_path, 3, change=lambda i: {"text_embedding": builders.noise(i, 1 + i, 4096)})
     dataset = loaders.ShardDataset(convert(made), batch_size=3)
-    list(loaders.Loader(dataset, device="cpu"))
-    assert [each.values.nbytes for each in finished] == [sum(row["text_embedding"].nbytes for row in made.rows)]
+    (batch,) = loaders.Loader(dataset, device="cpu")
+    stored = sum(row[name].nbytes for row in made.rows for name in ("text_embedding", "vae_latent"))
+    assert stored < links[0].sizes[0] < stored + batch["text_attention_mask"].nbytes + 2000
     shapes = loaders.Loader(dataset.map(lambda batch: batch["text_embedding"].shape), device="cpu")
-    assert list(shapes) == [(3, 512, 8)] and len(finished) == 1
+    assert list(shapes) == [(3, 512, 4096)]
+
+
+def test_padding_takes_as_many_operations_for_any_batch_size(rows):
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            self.count += 1
+            return function(*arguments, **options or {})
+
+    def operations(batch_size):
+        dataset = loaders.ShardDataset(rows.dest, batch_size=batch_size)
+        parcel = next(dataset.schedule.batches(Cursor(), parcel_pool=BufferPool()))
+        with Counting() as counting:
+            unpack(parcel.contents, parcel.buffer)
+        return counting.count
+
+    assert 0 < operations(2) == operations(20)
+
+
+def test_any_tensor_survives_a_parcel_in_memory_of_its_own():
+    image = builders.noise(1, 2, 3, 4, 5)
+    odd = [image.to(memory_format=torch.channels_last), image[0, 0, 0].expand(3, 5), image[:0], image.sum(), image > 0]
+    parcel = pack({"odd": odd, "learnt": torch.ones(2, requires_grad=True), "sparse": image.to_sparse()}, BufferPool())
+    arrived = unpack(parcel.contents, parcel.buffer)
+    parcel.buffer.zero_()
+    for got, want in zip(arrived["odd"], odd, strict=True):
+        same(got, want)
+    assert arrived["odd"][0].stride() == odd[0].stride()
+    assert arrived["learnt"].requires_grad and arrived["sparse"].is_sparse
 
 
 def test_to_device_moves_nested_tensors_and_nothing_else():
     (moved,) = loaders.to_device([({"a": [torch.ones(1)], "b": "text"}, 3)], "meta")
     assert moved[0]["a"][0].is_meta and moved[0]["b"] == "text" and moved[1] == 3
-
-
-def test_a_batch_that_is_copied_ahead_does_not_count_as_delivered(rows, monkeypatch):
-    monkeypatch.setattr(
-        loader, "on_device", lambda items, _: device.one_ahead(items, tuple, lambda sent: sent.result())
-    )
-    first, second = (loaders.Loader(loaders.ShardDataset(rows.dest)) for _ in range(2))
-    seen = keys(islice(loaders.to_device(first, "cpu"), 4))
-    second.load_state_dict(first.state_dict())
-    assert seen + keys(second) == keys(loaders.ShardDataset(rows.dest))
-
-
-def test_copying_ahead_delivers_what_came_before_an_error():
-    seen = []
-    with pytest.raises(ZeroDivisionError):
-        seen.extend(device.one_ahead((6 // n for n in (3, 2, 0)), str, lambda sent: sent.result()))
-    assert seen == ["2", "3"]
 
 
 @pytest.mark.parametrize("name, message", [("cuda:99", "CUDA devices"), ("gpu", "not a device")])

@@ -2,12 +2,14 @@ import copy
 import pickle
 import warnings
 from collections import Counter
+from itertools import islice
 
 import builders
+import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from judges import convert, copy_of, flip_tensor, keys, same_batches
+from judges import convert, copy_of, flip_tensor, keys, same, same_batches
 
 import loaders
 import wds_tools
@@ -104,6 +106,7 @@ def test_ranks_are_looked_up_when_they_are_needed(rows, monkeypatch):
         ({"where": [("fps", "~", 1)]}, "cannot be used"),
         ({"where": [("fps", "=", "fast")]}, "cannot be used"),
         ({"max_tokens": 9}, "pad="),
+        ({"recipe": loaders.TensorRows(cfg_rate=0.1, columns=["vae_latent"])}, "cfg_rate=0.1 would do nothing"),
         ({"revision": 2}, "revisions 1 to 1"),
         ({"cache_size": "1GB"}, "cache_dir"),
     ],
@@ -174,3 +177,54 @@ def test_loading_leaves_the_global_generators_alone(rows):
     before = torch.get_rng_state()
     list(loaders.Loader(dataset(rows), num_workers=1))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_two_loaders_on_one_dataset_keep_their_own_positions(rows):
+    shared, want = dataset(rows), keys(dataset(rows))
+    training, preview = loaders.Loader(shared, num_workers=1), loaders.Loader(shared)
+    batches = iter(training)
+    seen = keys(islice(batches, 3))
+    before = training.state_dict()
+    assert keys(preview) == want
+    preview.set_epoch(7)
+    preview.seek(40)
+    assert training.state_dict() == before
+    assert seen + keys(batches) == want and keys(training) == keys(dataset(rows, 1))
+    shared.set_epoch(5)  # this one is for all
+    assert keys(training) == keys(preview) == keys(dataset(rows, 5))
+
+
+def test_a_loader_that_is_made_anew_goes_on_with_the_next_epoch(rows):
+    shared = dataset(rows, 3)
+    got = [keys(loaders.Loader(shared)), keys(islice(loaders.Loader(shared), 11)), keys(loaders.Loader(shared))]
+    assert got == [keys(dataset(rows, epoch)) for epoch in (3, 4, 5)]
+
+
+@pytest.mark.parametrize("options", [{}, {"bucket": True}])
+def test_even_fills_every_batch_with_whole_flagged_examples(rows, options):
+    ranks = [dataset(rows, batch_size=5, rank=rank, world_size=4, even=True, **options) for rank in range(4)]
+    batches = [batch for step in zip(*ranks, strict=True) for batch in step]
+    assert sorted(keys(batches)) == sorted(keys(dataset(rows))) and len(batches) == 8
+    for batch in batches:
+        assert {len(value) for value in batch.values()} == {5}
+        same(batch["vae_latent"], torch.stack([rows.rows[int(clip[1:])]["vae_latent"] for clip in batch["clip"]]))
+
+
+class Repeating:
+    def __init__(self, times):
+        self.times = times
+
+    def examples(self, index, clips):
+        return loaders.Examples(np.concatenate([clips, *[clips[:4]] * (self.times - 1)]))
+
+    def plan(self, index, examples, draw):
+        return {"noise": draw.uniform("noise")}
+
+
+def test_each_repeat_has_draws_of_its_own_and_the_first_keeps_those_that_it_had(rows):
+    def noise(times, **options):
+        return torch.cat([batch["noise"] for batch in dataset(rows, recipe=Repeating(times), **options)]).tolist()
+
+    repeated = noise(3, shuffle=False)
+    assert len(set(repeated)) == 21 + 8 and repeated[:21] == noise(1, shuffle=False)
+    assert sorted(noise(3, batch_size=5)) == sorted(repeated)

@@ -17,7 +17,9 @@ from judges import run
 
 import loaders
 import wds_tools
-from loaders.order import PlainOrder
+from loaders.order.base import Cursor
+from loaders.order.batching import Batching
+from loaders.order.plain import PlainOrder
 
 VERSIONS = sorted((Path(__file__).parent / "frozen").glob("version-*"))
 
@@ -62,9 +64,11 @@ def second_epoch(make):
 
 def large_orders():
     def order(count):
-        return PlainOrder(count=count, batch_size=4, world_size=8, drop_last=False, seed=7)
+        return PlainOrder(count, Batching(batch_size=4, world_size=8, seed=7))
 
-    return [order(count).batch(2, 0, count // 64, 5)[0].tolist() for count in (257, 65_537, 10**7, 2**33 + 1)]
+    return [
+        order(count).examples(Cursor(2), count // 64, 5).numbers.tolist() for count in (257, 65_537, 10**7, 2**33 + 1)
+    ]
 
 
 def expected(root):

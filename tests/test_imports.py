@@ -19,14 +19,36 @@ def imported_by(path):
     [
         ("wds_tools/**/*.py", ("loaders", "shardify", "benchmarks"), ()),
         ("loaders/**/*.py", ("shardify", "benchmarks"), ()),
-        ("loaders/*.py", ("wds_tools.sources",), ()),
+        ("loaders/**/*.py", ("wds_tools.sources",), ("stream_spans.py",)),
         ("wds_tools/**/*.py", ("torch",), ("teacher_latents.py", "tensors.py")),  # the second if given a tensor
         ("wds_tools/format/*.py", ("wds_tools.converting", "wds_tools.sources", "wds_tools.validating"), ()),
-        ("loaders/order.py", ("torch", "wds_tools", "os", "random"), ()),
-        ("loaders/recipes/*.py", ("loaders.reading", "loaders.assembly", "wds_tools.storage"), ()),
+        ("loaders/order/*.py", ("torch", "wds_tools", "os", "random"), ()),
+        ("loaders/planning/*.py", ("wds_tools.storage", "os"), ()),
+        ("loaders/recipes/*.py", ("loaders.reading", "wds_tools.storage"), ()),
     ],
 )
 def test_imports_run_one_way(files, forbidden, exempt):
     found = {(path.name, name) for path in REPOSITORY.glob(files) for name in imported_by(path)}
     assert found
     assert not {(file, name) for file, name in found if name.startswith(forbidden) and file not in exempt}
+
+
+# From the bottom up. The public classes lie between the last two.
+FOLDERS = ["order", "planning", "reading", "recipes", "delivery", "schedules", "commands"]
+
+
+@pytest.mark.parametrize("folder", FOLDERS[:-1])
+def test_a_folder_of_loaders_imports_only_those_below_it(folder):
+    imported = {name for path in REPOSITORY.glob(f"loaders/{folder}/*.py") for name in imported_by(path)}
+    used = {name.split(".")[1] for name in imported if name.startswith("loaders.")}
+    assert folder in used and used <= {"compat", *FOLDERS[: FOLDERS.index(folder) + 1]}
+
+
+def test_only_compat_reaches_into_another_objects_private_names():
+    reaching = set()
+    for path in REPOSITORY.glob("loaders/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+            if is_private and getattr(node.value, "id", "") != "self":
+                reaching.add(path.name)
+    assert reaching == {"compat.py"}

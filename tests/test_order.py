@@ -5,8 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders.hashing import Draws, key_of, shuffled
-from loaders.order import GroupedOrder, PlainOrder, make_groups
+from loaders.order import draws
+from loaders.order.base import Cursor
+from loaders.order.batching import Batching
+from loaders.order.draws import Draws, repeat_numbers
+from loaders.order.grouped import GroupedOrder, make_groups
+from loaders.order.hashing import key_of, shuffled
+from loaders.order.plain import PlainOrder
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 1023, 1024, 1025, 2048, 4097, 65_536, 65_537])
@@ -35,29 +40,44 @@ def test_draws_are_uniform_and_unrelated():
     assert abs(np.corrcoef(values) - np.eye(3)).max() < 0.03
 
 
-def steps_of(order, consumed=0, epoch=0):
-    ranks = range(order.world_size)
-    return [[order.batch(epoch, consumed, step, rank) for rank in ranks] for step in range(order.steps_after(consumed))]
+@given(rows=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 2)), max_size=12), is_sorted=st.booleans())
+def test_repeats_are_numbered_in_their_order(rows, is_sorted):
+    rows = sorted(rows) if is_sorted else rows
+    want = [rows[:place].count(row) for place, row in enumerate(rows)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(draws, "_CHUNK", 2)
+        got = repeat_numbers(list(np.array(rows, int).reshape(-1, 2).T))
+    assert got.tolist() == want if any(want) else got is None
+
+
+def steps_of(order, world_size, cursor=None):
+    cursor = cursor or Cursor()
+    return [[order.examples(cursor, step, rank) for rank in range(world_size)] for step in range(order.steps(cursor))]
 
 
 def real(steps):
-    return [int(each) for step in steps for examples, filler in step if not filler for each in examples]
+    return [number for step in steps for batch in step for number in batch.numbers[~batch.filler].tolist()]
 
 
-SHAPES = st.fixed_dictionaries({"batch_size": st.integers(1, 9), "world_size": st.integers(1, 9)})
+SHAPES = st.fixed_dictionaries(
+    {"batch_size": st.integers(1, 9), "world_size": st.integers(1, 9), "even": st.booleans()}
+)
 
 
 @given(count=st.integers(1, 1500), before=SHAPES, after=SHAPES, cut=st.floats(0, 1), drop_last=st.booleans())
 def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, drop_last):
-    first, second = (PlainOrder(count=count, seed=3, drop_last=drop_last, **each) for each in (before, after))
-    done = steps_of(first)[: round(cut * first.steps_after(0))]
-    rest = steps_of(second, first.advance(0, len(done)))
-    whole = PlainOrder(count=count, seed=3, drop_last=False, batch_size=count, world_size=1)
-    seen, want = real(done + rest), real(steps_of(whole))
+    first, second = (PlainOrder(count, Batching(seed=3, drop_last=drop_last, **each)) for each in (before, after))
+    done = steps_of(first, before["world_size"])[: round(cut * first.steps(Cursor()))]
+    rest = steps_of(second, after["world_size"], first.advance(Cursor(), len(done)))
+    whole = PlainOrder(count, Batching(seed=3, batch_size=count, world_size=1))
+    seen, want = real(done + rest), real(steps_of(whole, 1))
     assert seen == want[: len(seen)] and sorted(want) == list(range(count))
-    assert count - len(seen) < (second.batch_size * second.world_size if drop_last else 1)
-    assert all(len(examples) == second.batch_size for step in rest[: None if drop_last else -1] for examples, _ in step)
-    assert all(len(examples) == 1 if filler else len(examples) for step in rest for examples, filler in step)
+    assert count - len(seen) < (after["batch_size"] * after["world_size"] if drop_last else 1)
+    complete = rest if drop_last or after["even"] else rest[:-1]
+    assert all(len(batch.numbers) == after["batch_size"] for step in complete for batch in step)
+    for batch in (batch for step in rest for batch in step):
+        assert len(batch.numbers) == len(batch.filler) > 0
+        assert after["even"] or not batch.filler.any() or len(batch.filler) == 1
 
 
 @given(
@@ -68,21 +88,24 @@ def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, dro
 def test_buckets_and_budgets_hold_in_every_step(examples, shape, max_tokens):
     buckets, lengths = np.array(examples).T
     groups = make_groups(len(examples), [buckets], lengths if max_tokens else None)
-    order = GroupedOrder.over(PlainOrder(count=len(examples), seed=0, drop_last=False, **shape), groups, max_tokens)
-    steps = steps_of(order)
-    assert sorted(real(steps)) == list(range(len(examples))) and real(steps_of(order, 1)) == real(steps[1:])
+    order = GroupedOrder(groups, Batching(seed=0, **shape), max_tokens)
+    steps, rest = steps_of(order, shape["world_size"]), steps_of(order, shape["world_size"], Cursor(consumed=1))
+    assert sorted(real(steps)) == list(range(len(examples))) and real(rest) == real(steps[1:])
     for step in steps:
-        assert len({buckets[each] for batch, _ in step for each in batch}) == 1
-        for batch, _ in step:
-            assert 1 <= len(batch) <= order.batch_size
+        batches = [batch.numbers for batch in step]
+        assert len(set(buckets[np.concatenate(batches)])) == 1
+        assert not shape["even"] or len(set(map(len, batches))) == 1
+        for batch in batches:
+            assert 1 <= len(batch) <= shape["batch_size"]
             assert len(batch) == 1 or not max_tokens or len(batch) * lengths[batch].max() <= max_tokens
 
 
 def test_a_token_budget_wastes_little_and_makes_new_batches_each_epoch():
     lengths = np.random.default_rng(0).integers(50, 2000, 20_000)
-    plain = PlainOrder(count=len(lengths), seed=0, drop_last=False, batch_size=256, world_size=4)
-    order = GroupedOrder.over(plain, make_groups(len(lengths), [], lengths), 16_000)
-    first, second = ([batch for step in steps_of(order, epoch=epoch) for batch, _ in step] for epoch in (0, 1))
+    order = GroupedOrder(make_groups(len(lengths), [], lengths), Batching(seed=0, batch_size=256, world_size=4), 16_000)
+    first, second = (
+        [batch.numbers for step in steps_of(order, 4, Cursor(epoch)) for batch in step] for epoch in (0, 1)
+    )
     assert lengths.sum() / (len(first) * 16_000) > 0.9
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 5
     assert abs(np.corrcoef(list(map(len, first)), np.arange(len(first)))[0, 1]) < 0.2

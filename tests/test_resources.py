@@ -1,40 +1,35 @@
 """A batch is the user's, and nothing piles up."""
 
-import gc
+import contextlib
+import io
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import builders
 import pytest
 import torch
 import webdataset as wds
-from judges import convert, keys, same
+from judges import convert, copy_of, eventually, flip_tensor, in_order, keys, run, same, same_batches
 
 import loaders
 import wds_tools
-from loaders import buffers
+from loaders.delivery import buffers, prefetch
+from loaders.reading import open_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def slots_mapped():
     return Path("/proc/self/maps").read_text().count("memfd:wds-tools")
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 20
-    while not holds():
-        assert time.monotonic() < deadline
-        gc.collect()
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("workers, persistent", [(0, False), (2, False), (2, True)])
@@ -88,7 +83,7 @@ def test_nothing_grows_over_20_epochs_of_50_buckets(tmp_path, workers, persisten
                 break
         counts.append((threading.active_count(), len(os.listdir("/proc/self/fd"))))
     assert all(late <= early + 4 for early, late in zip(counts[2], counts[-2], strict=True))
-    eventually(lambda: len(dataset._pool.get().slots) + slots_mapped() <= 24)
+    eventually(lambda: len(dataset.schedule.pool.get().slots) + slots_mapped() <= 24)
     del loader, _
     eventually(
         lambda: not slots_mapped() and not any(each.name.startswith("wds-tools") for each in threading.enumerate())
@@ -119,7 +114,7 @@ def test_reading_ahead_stops_at_its_bound_in_bytes(rows):
     dataset = loaders.ShardDataset(rows.dest, loaders.TensorRows(text_length=5 << 20))  # 84 MB a batch, once padded
     batches = iter(dataset)
     next(batches)
-    assert sum(slot.capacity for slot in dataset._pool.get().slots) < 300e6
+    assert sum(slot.capacity for slot in dataset.schedule.pool.get().slots) < 300e6
 
 
 @pytest.mark.parametrize("ours", [True, False])
@@ -147,7 +142,90 @@ def test_no_thread_of_ours_is_running_when_python_shuts_down(rows):
     assert output.splitlines() == ["['wds-tools-unmap']", "[]"]
 
 
-def test_calls_for_the_reading_thread_do_not_pile_up_while_it_is_busy(rows, monkeypatch):
-    calls = []
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *_: calls.append(Future()) or calls[-1])  # never answered
-    assert len(keys(loaders.ShardDataset(rows.dest))) == 21 and 1 <= len(calls) <= 4
+def test_no_reading_thread_is_left_when_python_shuts_down_in_mid_pass(rows):
+    script = (
+        "import atexit, sys, threading\n"
+        "names = lambda: print({each.name for each in threading.enumerate() if 'wds-tools' in each.name})\n"
+        "atexit.register(names)\n"
+        "import loaders\n"
+        "next(batches := iter(loaders.Loader(loaders.ShardDataset(sys.argv[1]))))\n"
+        "names()\n"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, rows.dest], text=True, timeout=120)
+    assert output.splitlines() == ["{'wds-tools-read'}", "set()"]
+
+
+def test_workers_keep_out_of_dev_shm_on_a_python_without_memfd_create(rows, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    before = Path("/proc/self/maps").read_text().count("/dev/shm/")
+    dataset = loaders.ShardDataset(rows.dest, loaders.TensorRows(text_length=9000))  # its masks are large too
+    held = list(loaders.Loader(dataset, num_workers=1))
+    assert Path("/proc/self/maps").read_text().count("/dev/shm/") - before < 10 < len(held) <= slots_mapped()
+
+
+def open_shards(folder):
+    with os.scandir("/proc/self/fd") as descriptors:
+        return [fd for fd in descriptors if os.path.realpath(fd).startswith(str(folder))]
+
+
+@contextlib.contextmanager
+def spare_files(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_all_datasets_share_one_allowance_of_open_files_and_give_theirs_back(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(open_files, "MAX_OPEN_FILES", 8)
+    dest = copy_of(rows, tmp_path)
+    datasets = [loaders.ShardDataset(dest, batch_size=7, seed=seed) for seed in range(4)]
+    assert len(keys(loaders.Mix(datasets, [1] * 4, steps=12))) == 4 * 21
+    assert len(open_shards(dest)) == 8
+    del datasets
+    eventually(lambda: not open_shards(dest))
+
+
+def test_tars_in_a_folder_each_are_validated_adopted_and_read_with_few_files(tmp_path):
+    for number in range(150):
+        (tmp_path / f"tars/{number}").mkdir(parents=True)
+        with tarfile.open(tmp_path / f"tars/{number}/part.tar", "w") as tar:
+            member = tarfile.TarInfo(f"item{number}.txt")
+            member.size = 2
+            tar.addfile(member, io.BytesIO(b"hi"))
+    with spare_files(60):
+        assert wds_tools.validate(tmp_path / "tars", workers=1).samples == 150
+        run("index", tmp_path / "tars", tmp_path / "adopted")
+        (batch,) = loaders.ShardDataset(tmp_path / "adopted", batch_size=150)
+    assert batch["txt"] == ["hi"] * 150
+
+
+@pytest.mark.parametrize("damage", [lambda shard: os.truncate(shard, 999), flip_tensor, os.unlink])
+def test_a_shard_that_is_restored_is_read_by_a_dataset_that_had_it_open(rows, tmp_path, damage):
+    dest = copy_of(rows, tmp_path)
+    shard, dataset = dest / "train/000001.tar", loaders.ShardDataset(dest, batch_size=21, shuffle=False)
+    backup = shutil.copy(shard, tmp_path / "backup")
+    damage(shard)
+    with pytest.raises(wds_tools.DataError, match="000001.tar"):
+        list(dataset)
+    os.replace(backup, shard)
+    same_batches(dataset, in_order(rows.dest, batch_size=21))
+
+
+def test_a_dataset_opened_after_an_overwrite_reads_the_new_files_even_unchecked(tmp_path):
+    old = loaders.ShardDataset(convert(builders.rows(tmp_path / "old", 3), tmp_path / "dest"), verify=False)
+    list(old)
+    made = builders.rows(tmp_path / "new", 3, change=lambda i: {"vae_latent": builders.noise(-i - 1, 2, 3, 4, 4)})
+    first, *_ = in_order(convert(made, tmp_path / "dest", overwrite=True), verify=False)
+    same(first["vae_latent"][0], made.rows[0]["vae_latent"])
+
+
+@pytest.mark.parametrize("cores, ranks, threads", [(16, "1", 8), (16, "4", 4), (2, "8", 2)])
+def test_a_loader_without_workers_uses_its_ranks_share_of_the_cores(stream, monkeypatch, cores, ranks, threads):
+    want = in_order(stream.dest, batch_size=16)
+    monkeypatch.setattr(prefetch, "usable_cores", lambda: cores)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert prefetch.limits_for(remote=False, workers=0).threads + 1 == threads
+    same_batches(in_order(stream.dest, batch_size=16), want)

@@ -1,8 +1,13 @@
 import json
+from dataclasses import dataclass
 from itertools import islice
+from types import SimpleNamespace
 
 import builders
+import numpy as np
+import pyarrow as pa
 import pytest
+import torch
 from judges import convert, keys, same_batches
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -134,3 +139,86 @@ def test_a_dataset_read_in_workers_does_not_pretend_to_know_its_position(rows):
     next(iter(StatefulDataLoader(opened, batch_size=None, num_workers=1)))
     with pytest.raises(ValueError, match="loaders.Loader"):
         opened.state_dict()
+
+
+@dataclass(frozen=True)
+class Carrying(loaders.TensorRows):
+    load: object = None
+    _token: str = "secret"
+
+
+LONG = np.arange(5000)
+CHANGED = np.where(LONG == 2500, -1, LONG)
+NAMES, OTHER_NAMES = LONG.astype(str), CHANGED.astype(str)
+
+
+def carrying(load):
+    return {"recipe": Carrying(load=load)}
+
+
+def without(names):
+    return {"where": [("clip", "not in", names)]}
+
+
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        (carrying(LONG), carrying(LONG.tolist())),
+        (carrying(LONG), carrying(torch.arange(5000.0))),
+        (carrying(np.eye(2)), carrying([(1, 0), (0, 1)])),
+        (carrying({"a": 1, "b": np.float32(2)}), carrying({"b": 2, "a": 1})),
+        ({"recipe": Carrying(_token="one")}, {"recipe": Carrying(_token="two")}),
+        (without(NAMES), without(NAMES.tolist()[::-1])),
+        (without(pa.array(["r1", "r2"])), without({"r2", "r1"})),
+        ({"where": [("fps", "==", 24), ("steps", ">", 0)]}, {"where": [("steps", ">", 0), ("fps", "=", 24.0)]}),
+        ({}, {"even": True}),
+    ],
+)
+def test_settings_with_equal_values_are_one_run_however_they_are_written(rows, before, after):
+    loader = loaders.Loader(dataset(rows, **before))
+    seen = keys(islice(loader, 1))
+    assert seen + keys(resumed(dataset(rows, **after), saved(loader))) == keys(dataset(rows, **before))
+    assert len(json.dumps(saved(loader))) < 1000 and "_token" not in json.dumps(saved(loader))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        (carrying(LONG), carrying(CHANGED)),
+        (carrying(torch.tensor(LONG).view(50, 100)), carrying(torch.tensor(CHANGED).view(50, 100))),
+        (carrying({"deep": [SimpleNamespace(array=LONG)]}), carrying({"deep": [SimpleNamespace(array=CHANGED)]})),
+        (carrying(np.array([0.1234567891])), carrying(np.array([0.1234567892]))),
+        (carrying(LONG + (1 << 60)), carrying(CHANGED + (1 << 60))),
+        (carrying(["a, b"]), carrying(["a", "b"])),
+        (carrying("1"), carrying(1)),
+        (without(NAMES), without(OTHER_NAMES)),
+    ],
+)
+def test_a_change_that_printing_would_hide_is_refused(rows, before, after, mixed):
+    def make(options):
+        return loaders.Mix([dataset(rows, **options)], [1], steps=3) if mixed else dataset(rows, **options)
+
+    with pytest.raises(ValueError, match="(recipe|where) is"):
+        resumed(make(after), saved(loaders.Loader(make(before))))
+
+
+def test_a_state_names_its_order(rows):
+    state = saved(loaders.Loader(dataset(rows)))
+    with pytest.raises(ValueError, match="order is plain 2 in the state but plain 1 here"):
+        resumed(dataset(rows), state | {"order": "plain 2"})
+
+
+def test_a_new_trainer_counts_its_epochs_on_from_a_loaded_position(rows):
+    def epoch(number):
+        opened = dataset(rows)
+        opened.set_epoch(number)
+        return keys(opened)
+
+    loader = loaders.Loader(dataset(rows))
+    loader.seek(3 * len(loader) + 1)
+    loader.sampler.set_epoch(0)
+    assert keys(islice(loader, 5)) == epoch(3)[4:]
+    loader = resumed(dataset(rows), saved(loader))
+    loader.sampler.set_epoch(1)
+    assert keys(loader) == epoch(4)

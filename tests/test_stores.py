@@ -1,6 +1,7 @@
 import datetime as dt
 import functools
 import json
+import multiprocessing
 import shutil
 import sys
 import threading
@@ -9,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import botocore.auth
 import builders
 import pytest
-from judges import convert, hashes, in_order, keys, run, same_batches
+from judges import convert, eventually, hashes, in_order, keys, run, same_batches
 
 import loaders
 import wds_tools
@@ -64,14 +65,18 @@ def test_a_store_that_is_away_for_30_seconds_is_waited_for(rows, remote, proxy, 
         def wait(self, seconds):
             self.now += seconds
 
-    dataset, clock = loaders.ShardDataset(remote), Clock()
+        def is_set(self):
+            return False
+
+    store, clock = open_store(remote), Clock()
+    store.size("README.md")  # it has answered once
     monkeypatch.setattr(retry, "time", clock)
     monkeypatch.setattr(retry._thread, "cancelled", clock, raising=False)
     proxy.choose = lambda *_: "reset" if clock.now < 30 else None
-    assert dataset._dataset.store.read("README.md") == (rows.dest / "README.md").read_bytes()
+    assert store.read("README.md") == (rows.dest / "README.md").read_bytes()
     proxy.choose = lambda *_: 503
     with pytest.raises(wds_tools.DataError, match="answers 503, still after .* 120 s"):
-        dataset._dataset.store.read("README.md")
+        store.read("README.md")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,63 @@ def test_leaving_the_loop_does_not_wait_for_a_dead_store(remote, proxy):
     proxy.choose = lambda _, path: None if path.endswith("000000.tar") else 503
     next(batches)
     del batches
-    assert not any(thread.name.startswith("wds-tools-read") for thread in threading.enumerate())
+    eventually(lambda: not any(thread.name.startswith("wds-tools-read") for thread in threading.enumerate()))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_leaving_the_loop_does_not_wait_for_a_slow_store(remote, proxy, workers):
+    asked, answer, answered = threading.Event(), threading.Event(), []
+
+    def hold(_, path):
+        if not path.endswith("000000.tar"):
+            asked.set()
+            answer.wait(60)
+            answered.append(path)
+
+    dataset = loaders.ShardDataset(remote, shuffle=False, batch_size=3, storage_options={"timeout_seconds": 999})
+    others, proxy.choose = set(multiprocessing.active_children()), hold
+    batches = iter(loaders.Loader(dataset, num_workers=workers, persistent_workers=False))
+    next(batches)
+    assert asked.wait(60)
+    started = set(multiprocessing.active_children()) - others
+    terminated = []
+    for worker in started:
+        worker.terminate = functools.partial(terminated.append, worker)  # what torch does when it tires of waiting
+    del batches
+    assert not answered and not terminated and len(started) == workers
+    answer.set()
+
+
+def small_clips(dest, count, values):
+    with wds_tools.DatasetWriter(dest) as writer:
+        for number in range(count):
+            writer.write(number, {"x": builders.noise(number, values)}, {"note": "long " * 400})
+    return dest
+
+
+@pytest.mark.parametrize("values", [4, 4096])
+def test_small_neighbours_are_one_request_and_a_damaged_one_is_fetched_again_alone(bucket, proxy, values):
+    dataset = loaders.ShardDataset(small_clips(bucket, 150, values), batch_size=150)
+    proxy.inject("flip")
+    (batch,) = dataset
+    assert all(x.equal(builders.noise(clip, values)) for clip, x in zip(batch["clip"], batch["x"], strict=True))
+    assert [size for _, size in proxy.shard_reads()][1:] == [4 * values]
+
+
+def test_samples_that_lie_far_apart_are_fetched_without_what_is_between(bucket, proxy):
+    every_third = [("clip", "in", [str(number) for number in range(0, 30, 3)])]
+    list(loaders.ShardDataset(small_clips(bucket, 30, 4096), batch_size=10, where=every_third))
+    assert [size for _, size in proxy.shard_reads()] == [4 * 4096] * 10
+
+
+def test_two_fields_of_one_large_tensor_share_a_request(bucket, proxy):
+    class Twice(loaders.Windows):
+        def plan(self, index, examples, draw):
+            return {name: loaders.Field(index.table, examples.clip, "x") for name in "ab"}
+
+    batch = loaders.ShardDataset(small_clips(bucket, 1, 300_000), Twice()).fetch("0")
+    assert batch["a"].equal(batch["b"]) and batch["a"][0].equal(builders.noise(0, 300_000))
+    assert len(proxy.shard_reads()) == 1
 
 
 def test_uploads_are_retried_and_a_failed_one_publishes_nothing(proxy, bucket, endpoint, monkeypatch):

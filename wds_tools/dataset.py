@@ -102,6 +102,17 @@ class Dataset:
             return self._elsewhere.locate(path)
         return self.store, path
 
+    def shard_name(self, path: str) -> str:
+        """The full path or URL of a shard that the manifest lists."""
+        store, path_in_store = self.locate(path)
+        return store.name(path_in_store)
+
+    def has_remote_shards(self) -> bool:
+        if self.layout != ADOPTED:
+            return self.store.remote
+        shards = (shard for table in self.manifest.tables.values() for shard in table.shards)
+        return any(self.locate(shard.path)[0].remote for shard in shards)
+
     def files(self) -> Iterator[tuple[Store, str]]:
         """The store and path of every file that the dataset consists of, adopted tars included."""
         yield self.store, MANIFEST

@@ -1,9 +1,9 @@
 """One split or shared table, as its index describes it. Nothing here reads a shard."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +15,21 @@ from wds_tools.format.index import ABSENT, Sample, samples_from_arrow, tensor_na
 from wds_tools.format.manifest import TableInfo
 from wds_tools.format.tensors import TensorType, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json
+from wds_tools.names import beside
 
+T = TypeVar("T", bound=Hashable)
 Rows = Sequence[int] | np.ndarray
-_FEW_ROWS = 256  # up to here, picking them one by one is quicker than Arrow's take
+CLIP_COLUMNS = ("clip", "key", "steps")  # what `clips` has besides the metadata
+_FEW_ROWS = 32  # up to here, picking them one by one is quicker than Arrow's take
+
+
+def distinct(values: list[T]) -> tuple[list[T], np.ndarray]:
+    """Each value once, in the order in which they come; and for each of `values`, its place among those."""
+    found = list(dict.fromkeys(values))
+    if len(found) == 1:
+        return found, np.zeros(len(values), np.intp)
+    places = {value: place for place, value in enumerate(found)}
+    return found, np.fromiter(map(places.__getitem__, values), np.intp, len(values))
 
 
 def _pace(tensor: str, letter: str, time: dict[str, TimeAxis]) -> int:
@@ -39,8 +51,12 @@ class Coded:
 
         self.value = cache(value)
 
-    def distinct(self, samples: np.ndarray) -> set[int]:
-        return {0} if self.count == 1 else set(self.codes[samples].tolist())
+    def distinct(self, samples: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        """The different values of these samples, and for each sample the place of its own among them."""
+        if self.count == 1:
+            return [self.value(0)], np.zeros(len(samples), np.intp)
+        codes, code_of = distinct(self.codes[samples].tolist())
+        return [self.value(code) for code in codes], code_of
 
     def each(self, function: Callable[[Any], Any], samples: np.ndarray) -> np.ndarray:
         """`function` of the value of each sample, called once for each distinct one."""
@@ -51,14 +67,13 @@ class Coded:
 
 
 class StoredTensors:
-    """One tensor's place in every sample. Memoryviews, because they hand out Python ints fastest."""
+    """One tensor's place in every sample."""
 
     def __init__(self, table: "Table", name: str) -> None:
         self.types = Coded(table.array(f"type:{name}"), parse_type)
-        self.code = self.types.codes.data
-        self.offset, self.size, self.checksum = (
-            numbers(table.array(f"{part}:{name}")).data for part in ("offset", "size", "checksum")
-        )
+        self.offset = numbers(table.array(f"offset:{name}"))
+        self.size = numbers(table.array(f"size:{name}"))
+        self.checksum = numbers(table.array(f"checksum:{name}"))
 
 
 class Table:
@@ -94,6 +109,15 @@ class Table:
     def __len__(self) -> int:
         return len(self.first) - 1
 
+    @property
+    def has_whole_clips(self) -> bool:
+        """Whether every clip is a single sample."""
+        return len(self) == len(self.start)
+
+    def describe(self, tensor: str, sample: int) -> str:
+        """One stored tensor, for an error."""
+        return f"{tensor} of key {self.array('key')[sample]} in {self.info.shards[self.shard[sample]].path}"
+
     def stored(self, tensor: str) -> StoredTensors:
         if tensor not in self._stored:
             if tensor not in self.tensors:
@@ -109,6 +133,13 @@ class Table:
         """A clip's time axes by tensor, the main one first."""
         return self.times.value(self.times.codes.item(self.first.item(row)))
 
+    def time_axes(self, rows: Rows) -> dict[str, TimeAxis]:
+        """A time axis for each tensor that has one in any of these clips, the main one first."""
+        found: dict[str, TimeAxis] = {}
+        for time in self.times.distinct(self.first[rows])[0]:
+            found |= time
+        return found
+
     def over_time(self, function: Callable[[dict[str, TimeAxis]], int], rows: Rows) -> np.ndarray:
         return self.times.each(function, self.first[rows])
 
@@ -118,9 +149,10 @@ class Table:
 
     def has(self, tensor: str, rows: Rows) -> list[bool | None]:
         """True where a clip has the tensor, False where its source only declared it, and None otherwise."""
-        stored = self.stored(tensor)
-        texts = (stored.types.text(stored.code[sample]) for sample in self.first[rows].tolist())
-        return [text != ABSENT if text else None for text in texts]
+        types = self.stored(tensor).types
+        codes = types.codes[self.first[rows]].tolist()
+        answers = {code: types.text(code) != ABSENT if types.text(code) else None for code in set(codes)}
+        return list(map(answers.__getitem__, codes))
 
     def lengths(self, tensor: str, rows: Rows, axis: int | None = None) -> np.ndarray:
         """Each whole clip's length along `axis` of a tensor: by default its time axis, or else axis 0."""
@@ -165,24 +197,31 @@ class Table:
         return f"meta:{name}"
 
     def meta(self, rows: Rows, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
-        values = {name: self.values(name, rows) for name in (self.info.columns if columns is None else columns)}
-        return [{name: each[i] for name, each in values.items()} for i in range(len(rows))]
+        metas: list[dict[str, Any]] = [{} for _ in range(len(rows))]
+        for name in self.info.columns if columns is None else columns:
+            for meta, value in zip(metas, self.values(name, rows), strict=True):
+                meta[name] = value
+        return metas
 
-    def clips(self, columns: Sequence[str] | None = None) -> Any:
-        """An Arrow table: `clip`, `key`, `steps` and the metadata. Metadata wins a clash of names."""
+    def metadata_names(self) -> dict[str, str]:
+        """What `clips` calls each metadata column. One that is named like a column of its own gains an underscore."""
+        shown = beside(CLIP_COLUMNS, {name: name for name in self.info.columns})
+        return {name: shown_name for shown_name, name in shown.items()}
+
+    def clip_column(self, name: str) -> Any:
+        """One column of `clips`."""
         rows = np.arange(len(self))
-        own = {
-            "clip": lambda: self._take("clip", rows),
-            "key": lambda: self._take("key", rows),
-            "steps": lambda: self.steps(rows),
-        }
-        names = dict.fromkeys([*own, *self.info.columns] if columns is None else columns)
-        return pa.table(
-            {
-                name: own[name]() if name in own and name not in self.info.columns else self.column(name, rows)
-                for name in names
-            }
-        )
+        if name == "steps":
+            return self.steps(rows)
+        if name in CLIP_COLUMNS:
+            return self._take(name, rows)
+        stored_names = {shown: stored for stored, shown in self.metadata_names().items()}
+        return self.column(stored_names.get(name, name), rows)
+
+    def clips(self) -> Any:
+        """An Arrow table: `clip`, `key`, `steps` and the metadata."""
+        names = [*CLIP_COLUMNS, *self.metadata_names().values()]
+        return pa.table({name: self.clip_column(name) for name in names})
 
     def rows_where(self, column: str, matches: Callable[[Any], Any]) -> list[int]:
         samples = numbers(pc.indices_nonzero(matches(self.array(column)))).astype(np.int64)

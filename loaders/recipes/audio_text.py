@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from loaders.fields import Field
-from loaders.hashing import Draws
+from loaders import compat
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index
 from wds_tools.errors import import_extra
 from wds_tools.format.index import AUDIO
@@ -24,17 +25,25 @@ _COLUMNS = ("text", "text_ids", "dataset_id", "is_prompt")
 _PLAIN_WAV = struct.Struct("<4s4x8sIHHI6xH4sI")
 
 
+def _plain_wav(data: memoryview) -> tuple[np.ndarray, int] | None:
+    """16-bit PCM under the plain 44-byte header is most speech data, and needs no decoder."""
+    if len(data) < _PLAIN_WAV.size:
+        return None
+    riff, wave, length, encoding, channels, rate, bits, chunk, size = _PLAIN_WAV.unpack_from(data)
+    if (riff, wave, length, encoding, bits, chunk) != (b"RIFF", b"WAVEfmt ", 16, 1, 16, b"data"):
+        return None
+    if not channels or not size or size != len(data) - _PLAIN_WAV.size or size % (2 * channels):
+        return None
+    pcm = np.frombuffer(data, "<i2", offset=_PLAIN_WAV.size).reshape(-1, channels)
+    return np.multiply(pcm, np.float32(1 / 32768), dtype=np.float32), rate
+
+
 def _samples(data: memoryview) -> tuple[np.ndarray, int]:
     """Float32 [frames, channels], and the rate."""
-    if len(data) >= _PLAIN_WAV.size:
-        # 16-bit PCM under the plain 44-byte header is most speech data, and needs no decoder.
-        riff, wave, length, encoding, channels, rate, bits, chunk, size = _PLAIN_WAV.unpack_from(data)
-        plain = (riff, wave, length, encoding, bits, chunk) == (b"RIFF", b"WAVEfmt ", 16, 1, 16, b"data")
-        if plain and channels and 0 < size == len(data) - _PLAIN_WAV.size and not size % (2 * channels):
-            pcm = np.frombuffer(data, "<i2", offset=_PLAIN_WAV.size).reshape(-1, channels)
-            return np.multiply(pcm, np.float32(1 / 32768), dtype=np.float32), rate
+    if plain := _plain_wav(data):
+        return plain
     # Given a descriptor, libsndfile decodes without calling back into Python, and so without taking the GIL.
-    with open(os.memfd_create("audio"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+    with open(compat.memory_file("audio"), "w+b") if compat.has_memory_files() else tempfile.TemporaryFile() as file:
         file.write(data)
         file.seek(0)
         return import_extra("soundfile", "audio").read(os.dup(file.fileno()), dtype="float32", always_2d=True)
@@ -53,7 +62,8 @@ class AudioText:
     def __post_init__(self) -> None:
         require_integer("sample_rate", self.sample_rate, 1)
         require_integer("patch_size", self.patch_size, 1)
-        require_integer("max_length", 1 if self.max_length is None else self.max_length, 1)
+        if self.max_length is not None:
+            require_integer("max_length", self.max_length, 1)
         if not self.vae_fps > 0:
             raise ValueError(f"vae_fps must be positive, got {self.vae_fps}")
 
@@ -78,7 +88,9 @@ class AudioText:
     def _patches(self, table: Table, column: str, clips: np.ndarray) -> np.ndarray:
         """With their two markers, or 0 where there is no audio."""
         seconds = np.asarray(table.column(column, clips).cast("float64").fill_null(0.0))
-        return ((np.ceil(np.ceil(seconds * self.vae_fps) / self.patch_size) + 2) * (seconds > 0)).astype(np.int64)
+        frames = np.ceil(seconds * self.vae_fps)
+        patches = np.ceil(frames / self.patch_size).astype(np.int64)
+        return np.where(seconds > 0, patches + 2, 0)
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         return []
@@ -90,20 +102,19 @@ class AudioText:
             lengths += np.asarray(pc.list_value_length(table.column("text_ids", clips)).fill_null(0))
         lacking = np.flatnonzero(lengths == 0)
         lengths[lacking] = [len(self._tokenize(text)) for text in table.values("text", clips[lacking])]
-        for column in ("duration", "ref_duration") if "ref_audio" in table.info.references else ("duration",):
-            lengths += self._patches(table, column, clips)
+        lengths += self._patches(table, "duration", clips)
+        if "ref_audio" in table.info.references:
+            lengths += self._patches(table, "ref_duration", clips)
         return lengths
 
-    def _decode(self, data: memoryview, kind: str) -> np.ndarray:
+    def _decode(self, data: memoryview, extension: str) -> np.ndarray:
         frames, rate = _samples(data)
         channels = frames.shape[1]
         # Channel by channel, because NumPy's mean is slow along a short last axis.
         wave = frames[:, 0] if channels == 1 else sum(frames.T[1:], frames.T[0]) / np.float32(channels)
-        return (
-            wave
-            if rate == self.sample_rate
-            else import_extra("soxr", "audio").resample(wave, rate, self.sample_rate, "HQ")
-        )
+        if rate == self.sample_rate:
+            return wave
+        return import_extra("soxr", "audio").resample(wave, rate, self.sample_rate, "HQ")
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip

@@ -1,23 +1,29 @@
-"""The protocol between a recipe and the loader, and what recipes share."""
+"""The protocol between a recipe and the loader."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from loaders.hashing import Draws
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
 from wds_tools.dataset import Dataset
 from wds_tools.format.manifest import SHARED
-from wds_tools.format.tensors import TensorType
+from wds_tools.names import beside
 from wds_tools.table import Table
+
+BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
+# A plan may give its examples' start and stop under this key, so that `fetch` can name a window that was chosen.
+WINDOW = "__window__"
 
 
 class Index:
     """What a recipe may know: the split's table, and the shared ones."""
 
     def __init__(self, dataset: Dataset, split: str) -> None:
-        self._dataset, self._split = dataset, split
+        self._dataset = dataset
+        self._split = split
 
     @property
     def table(self) -> Table:
@@ -29,7 +35,10 @@ class Index:
     def require(
         self, recipe: object, layout: str, *, columns: Collection[str] = (), tensors: Collection[str] = ()
     ) -> None:
-        if missing := {*columns} - {*self.table.info.columns} | {*tensors} - {*self.table.tensors}:
+        """Refuse a dataset that lacks what the recipe of `layout` needs."""
+        missing = set(columns).difference(self.table.info.columns)
+        missing |= set(tensors).difference(self.table.tensors)
+        if missing:
             raise ValueError(
                 f"{type(recipe).__name__} is for the {layout} layout, but this dataset is {self._dataset.layout} "
                 f"and has no {min(missing)}. Leave the recipe out to get the layout's own."
@@ -50,9 +59,18 @@ class Examples:
     def starts(self) -> np.ndarray:
         return np.zeros(len(self), np.int64) if self.start is None else self.start
 
+    def stops(self, table: Table) -> np.ndarray:
+        return table.steps(self.clip) if self.stop is None else self.stop
+
+    def columns(self) -> list[np.ndarray]:
+        """The arrays that tell one example from another."""
+        return [column for column in (self.clip, self.start, self.stop) if column is not None]
+
     def take(self, numbers: np.ndarray) -> "Examples":
-        start, stop = (None if each is None else each[numbers].astype(np.int64) for each in (self.start, self.stop))
-        return Examples(self.clip[numbers].astype(np.int64), start, stop)
+        def taken(column: np.ndarray | None) -> Any:
+            return None if column is None else column[numbers].astype(np.int64)
+
+        return Examples(taken(self.clip), taken(self.start), taken(self.stop))
 
 
 class Recipe(Protocol):
@@ -65,46 +83,27 @@ class Recipe(Protocol):
         """One batch: a Field for each stored tensor, and arrays or lists for the rest. Does no I/O."""
 
 
-def window_counts(steps: np.ndarray, length: int, stride: int) -> np.ndarray:
-    """How many windows fit in each clip."""
-    return np.maximum((steps - length) // stride + 1, 0)
+def _added_keys(plan: Mapping[str, Any]) -> list[str]:
+    """The names of the masks and lengths that the plan's fields ask for."""
+    fields = [value for value in plan.values() if isinstance(value, Field)]
+    return [key for field in fields for key in (field.mask, field.length) if key]
 
 
-def every_window(clips: np.ndarray, counts: np.ndarray, length: int, stride: int) -> Examples:
-    start = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * stride
-    return Examples(np.repeat(clips, counts), start, start + length)
+def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """A plan of a recipe's `own` keys, and of tensors that the user named. A name that is taken gains an underscore."""
+    return beside({*own, *_added_keys(tensors), *BATCH_KEYS, WINDOW}, tensors) | own
 
 
-def time_axis(table: Table, tensor: str, rows: np.ndarray) -> int:
-    """The tensor's time axis in the first of `rows` that gives it one, or else 0."""
-    axes = table.over_time(lambda time: time[tensor].axis if tensor in time else -1, rows)
-    return max(int(axes[(axes >= 0).argmax()]), 0)
+def with_batch_keys(plan: dict[str, Any], keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
+    """A recipe's plan with the keys that every batch has. Those of its own that clash gain an underscore."""
+    names = [*plan, *_added_keys(plan)]
+    if any(name in BATCH_KEYS for name in names):
+        renamed = {name: free for free, name in beside(BATCH_KEYS, {name: name for name in names}).items()}
+        plan = {renamed[name]: _with_added_keys(value, renamed) for name, value in plan.items()}
+    return plan | {"__key__": keys, "clip": clips, "__filler__": filler}
 
 
-def shape_codes(table: Table, tensor: str, rows: np.ndarray, *, padded: bool) -> list[np.ndarray]:
-    """Arrays that are all equal for two clips if their tensors stack. `padded` frees the time axis, or else axis 0."""
-    axis, codes = time_axis(table, tensor, rows), {}  # type: ignore[var-annotated]
-
-    def code(kind: TensorType | None) -> int:
-        return int(
-            codes.setdefault(
-                kind and (kind.dtype, len(kind.shape), kind.shape[:axis], kind.shape[axis + 1 :]), len(codes)
-            )
-        )
-
-    lengths = [] if padded else [table.lengths(tensor, rows, axis), table.lengths(tensor, rows)]
-    return [table.over_types(tensor, code, rows), *lengths]
-
-
-def beside(own: dict[str, Any], tensors: Iterable[tuple[str, Any]], reserved: Collection[str] = ()) -> dict[str, Any]:
-    """Stored tensors and a recipe's own keys. A tensor whose name is taken gains an underscore."""
-    taken = {*own, *reserved, "clip", "__key__", "__filler__"}
-    return {name + "_" * (name in taken): value for name, value in tensors} | own
-
-
-def chosen(draw: Draws, name: str, drawn: np.ndarray, limits: Any) -> np.ndarray:
-    """What `fetch` gave for `name` if it did, checked to be below `limits`, or else `drawn`."""
-    value = draw.given(name)
-    if value is not None and not 0 <= value < np.min(limits):
-        raise ValueError(f"{name} must be from 0 to {np.min(limits) - 1} for this clip, got {value}")
-    return drawn if value is None else np.full(len(drawn), int(value))
+def _with_added_keys(value: Any, renamed: Mapping[Any, str]) -> Any:
+    if not isinstance(value, Field):
+        return value
+    return replace(value, mask=renamed.get(value.mask), length=renamed.get(value.length))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from webdataset import autodecode
 
-from loaders.decoding import decode
-from loaders.fields import Field
-from loaders.hashing import Draws
-from loaders.recipes.base import Examples, Index, beside
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
+from loaders.recipes.base import Examples, Index, with_stored_tensors
+from loaders.recipes.decoding import decode
 
 # Named one by one, so that no handler that unpickles, today's or a later release's, is ever called.
 _SAFE = {
@@ -34,14 +34,12 @@ _SAFE = {
 _MAX_UNZIPPED_BYTES = 1 << 30
 
 
-def copy_bytes(data: memoryview, kind: str) -> bytes:
-    return bytes(data)
-
-
-def decode_member(view: memoryview, kind: str) -> Any:
-    data, name = bytes(view), kind.lower()
+def decode_member(view: memoryview, member_name: str) -> Any:
+    data = bytes(view)
+    name = member_name.lower()
     if name.endswith(".gz"):
-        data, name = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_UNZIPPED_BYTES + 1), name.removesuffix(".gz")
+        name = name.removesuffix(".gz")
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_UNZIPPED_BYTES + 1)
         if len(data) > _MAX_UNZIPPED_BYTES:
             raise ValueError(f"it unzips to more than {_MAX_UNZIPPED_BYTES >> 30} GiB")
     extension = name.rpartition(".")[2]
@@ -62,6 +60,5 @@ class Members:
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, rows = index.table, examples.clip
-        return beside(
-            {}, ((name, Field(table, rows, name, optional=True, decode=decode_member)) for name in table.tensors)
-        )
+        members = {name: Field(table, rows, name, optional=True, decode=decode_member) for name in table.tensors}
+        return with_stored_tensors({}, members)

@@ -5,15 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from loaders.fields import Field
-from loaders.hashing import Draws
-from loaders.recipes.base import Examples, Index, shape_codes
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
+from loaders.recipes.base import WINDOW, Examples, Index
+from loaders.recipes.parts import shape_codes
 from wds_tools.sources.stream_cache import CHUNK_FRAMES, CHUNK_LATENTS, is_flagged
+from wds_tools.table import Rows, Table
 from wds_tools.units import require_fraction, require_integer
 
 _COLUMNS = ("chunks", "span_chunks", "spans", "flagged_windows", "start_frames", "start_frame_rows")
 # The one length that ends inside a chunk and has a frame count of its own.
 _FRAMES = {37: 124}
+
+
+def _widths(table: Table, tensor: str, rows: Rows) -> list[int]:
+    """The size of the tensor's last axis in each row."""
+    return list(table.over_types(tensor, lambda found: found.shape[-1] if found else 0, rows).tolist())
+
+
+def _audio_frames(latents: int) -> int:
+    """There are 10 audio frames to 6 video frames, rounded."""
+    video_frames = _FRAMES.get(latents, CHUNK_FRAMES * (latents // CHUNK_LATENTS))
+    return (10 * video_frames + 3) // 6
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,8 @@ class StreamSpans:
 
     def __post_init__(self) -> None:
         require_fraction("p_start", self.p_start)
-        require_integer("latents", 1 if self.latents is None else self.latents, 1)
+        if self.latents is not None:
+            require_integer("latents", self.latents, 1)
 
     def _length(self, meta: dict[str, Any]) -> int:
         return int(self.latents or CHUNK_LATENTS * meta["span_chunks"])
@@ -52,59 +66,74 @@ class StreamSpans:
         return Examples(np.repeat(clips, list(map(len, listed))), start, start + self._length(metas[0]))
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
-        names = [name for name in index.table.tensors if name == "duv" or name == "target" and self.with_target]
-        return [codes for name in names for codes in shape_codes(index.table, name, examples.clip, padded=True)]
+        read = ("target", "duv") if self.with_target else ("duv",)
+        codes = []
+        for name in index.table.tensors:
+            if name in read:
+                codes += shape_codes(index.table, name, examples.clip, padded=True)
+        return codes
 
-    def _draw(self, meta: dict[str, Any], j: int, fresh: bool, pick: float, draw: Draws) -> tuple[int, int]:
-        frames, given_j, given_m = meta["start_frames"], draw.given("span_start"), draw.given("start_frame")
-        if given_j is None and given_m is None:
-            if fresh and (listed := sorted({*frames} & {*self._listed(meta)})):
-                return (listed[int(pick * len(listed))],) * 2
-        else:
+    def _span_and_frame(self, meta: dict[str, Any], j: int, fresh: bool, pick: float, draw: Draws) -> tuple[int, int]:
+        """Span j and start frame m, in chunks. `fresh` asks for a span that begins at a start frame."""
+        frames = meta["start_frames"]
+        given_j = draw.given("span_start")
+        given_m = draw.given("start_frame")
+        if given_j is not None or given_m is not None:
             j = int(given_m if given_j is None else given_j)
-        earlier = [m for m in frames if m < j] or [m for m in frames if m <= j][-1:]
+        elif fresh and (stream_starts := sorted(set(frames) & set(self._listed(meta)))):
+            m = stream_starts[int(pick * len(stream_starts))]
+            return m, m
+
         if not self._fits(meta, j):
             raise ValueError(
                 f"{self._length(meta)} latents from span_start {j} do not fit a clip of {meta['chunks']} chunks."
             )
-        if given_m is not None and not (given_m in frames and given_m <= j):
+        if given_m is None:
+            earlier = [m for m in frames if m < j] or [m for m in frames if m == j]
+            return j, earlier[int(pick * len(earlier))]
+        if given_m not in frames or given_m > j:
             raise ValueError(f"start_frame must be one of {frames} and at most span_start {j}, got {given_m}")
-        return j, earlier[int(pick * len(earlier))] if given_m is None else int(given_m)
+        return j, int(given_m)
+
+    def _draw(self, metas: list[dict[str, Any]], examples: Examples, draw: Draws) -> np.ndarray:
+        """Two rows: each example's j, and its m."""
+        listed_spans = (examples.starts() // CHUNK_LATENTS).tolist()
+        are_fresh = draw.uniform("fresh") < self.p_start
+        picks = draw.uniform("start_frame")
+        drawn = zip(metas, listed_spans, are_fresh, picks, strict=True)
+        return np.array([self._span_and_frame(meta, j, fresh, pick, draw) for meta, j, fresh, pick in drawn]).T
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         if self.with_target and ("target" not in table.tensors or not all(table.has("target", clips))):
             raise ValueError(f"The clips of {table.name} have no target. Use StreamSpans(with_target=False).")
-        metas = table.meta(clips, _COLUMNS)
-        drawn = zip(
-            metas,
-            (examples.starts() // CHUNK_LATENTS).tolist(),
-            draw.uniform("fresh") < self.p_start,
-            draw.uniform("start_frame"),
-            strict=True,
-        )
-        j, m = np.array([self._draw(*each, draw) for each in drawn], np.int64).T
-        rows = [
-            meta["start_frame_rows"][meta["start_frames"].index(frame)]
-            for meta, frame in zip(metas, m.tolist(), strict=True)
-        ]
-
-        length, frames, silence = self._length(metas[0]), index.shared("start_frames"), index.shared("silence")
-        window: dict[str, Any] = {"start": CHUNK_LATENTS * j, "stop": CHUNK_LATENTS * j + length}
-        audio = (10 * _FRAMES.get(length, CHUNK_FRAMES * (length // CHUNK_LATENTS)) + 3) // 6
-        stored_audio = int(silence.over_types("audio", lambda kind: kind.shape[-1] if kind else 0, [0])[0])
-        widths = table.over_types("duv", lambda kind: kind.shape[-1] if kind else 0, clips)
-        if widths.min() != widths.max():
+        widths = set(_widths(table, "duv", clips))
+        if len(widths) > 1:
             raise ValueError(f"duv differs in width among the clips {table.ids(clips)}. Pass bucket=True.")
-        plan: dict[str, Any] = {"x": Field(table, clips, "target", **window)} if self.with_target else {}
+
+        metas = table.meta(clips, _COLUMNS)
+        j, m = self._draw(metas, examples, draw)
+        length = self._length(metas[0])
+        start = CHUNK_LATENTS * j
+        stop = start + length
+        frames = index.shared("start_frames")
+        frame_rows = []
+        for meta, frame in zip(metas, m.tolist(), strict=True):
+            frame_rows.append(meta["start_frame_rows"][meta["start_frames"].index(frame)])
+        silence = index.shared("silence")
+        audio_frames = min(_audio_frames(length), *_widths(silence, "audio", [0]))
+
+        plan: dict[str, Any] = {}
+        if self.with_target:
+            plan["x"] = Field(table, clips, "target", start=start, stop=stop)
         return plan | {
-            "ref": Field(table, clips, "duv", **window, pad_to={-1: int(widths[0]) + 1}),
-            "anchor": Field(frames, rows, "latents_ref_000_image"),
-            "hidden": Field(frames, rows, "hidden", pad_to={0: None}, mask="hidden_mask"),
-            "tags": Field(frames, rows, "tags", pad_to={0: None}),
-            "audio": Field(silence, [0] * len(clips), "audio", pad_to={-1: min(audio, stored_audio)}),
+            "ref": Field(table, clips, "duv", start=start, stop=stop, pad_to={-1: widths.pop() + 1}),
+            "anchor": Field(frames, frame_rows, "latents_ref_000_image"),
+            "hidden": Field(frames, frame_rows, "hidden", pad_to={0: None}, mask="hidden_mask"),
+            "tags": Field(frames, frame_rows, "tags", pad_to={0: None}),
+            "audio": Field(silence, [0] * len(clips), "audio", pad_to={-1: audio_frames}),
             "stream_start": j == m,
             "span_start": j,
             "start_frame": m,
-            "__window__": (window["start"], window["stop"]),
+            WINDOW: (start, stop),
         }

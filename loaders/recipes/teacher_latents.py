@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaders.fields import Field
-from loaders.hashing import Draws
-from loaders.recipes.base import Examples, Index, shape_codes
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
+from loaders.recipes.base import Examples, Index
+from loaders.recipes.parts import shape_codes
 from wds_tools.units import require_integer
 
 
@@ -19,7 +20,8 @@ class TeacherLatents:
     frames: int | None = None
 
     def __post_init__(self) -> None:
-        require_integer("frames", 1 if self.frames is None else self.frames, 1)
+        if self.frames is not None:
+            require_integer("frames", self.frames, 1)
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(self, "teacher-latents", columns=["prompt_idx"], tensors=["latents"])

@@ -7,16 +7,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaders.fields import Field
-from loaders.hashing import Draws
-from loaders.recipes.base import Examples, Index, beside, shape_codes, time_axis
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
+from loaders.recipes.base import Examples, Index, with_stored_tensors
+from loaders.recipes.parts import shape_codes, time_axis
 from wds_tools.errors import DataError
+from wds_tools.names import beside
 from wds_tools.table import Table
-from wds_tools.units import require_fraction, require_integer
+from wds_tools.units import require_fraction, require_integer, some
 
-_TEXT, _SECOND_TEXT = "text_embedding", "text_embedding_2"
+_TEXT = "text_embedding"
+_SECOND_TEXT = "text_embedding_2"
 _MASKS = {_TEXT: "text_attention_mask", _SECOND_TEXT: "text_attention_mask_2"}
 _TOKENS = (*_MASKS, "text_token_tags")
+
+
+def _with_prompt(meta: dict[str, Any]) -> dict[str, Any]:
+    """FastVideo's trainers read the caption as `prompt`."""
+    if "caption" not in meta:
+        return meta
+    return beside(["prompt"], meta) | {"prompt": meta["caption"]}
 
 
 @dataclass(frozen=True)
@@ -30,69 +40,95 @@ class TensorRows:
     pad: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("text_length", "max_text_length"):
-            require_integer(name, 1 if getattr(self, name) is None else getattr(self, name), 1)
+        for option in ("text_length", "max_text_length"):
+            if getattr(self, option) is not None:
+                require_integer(option, getattr(self, option), 1)
         require_fraction("cfg_rate", self.cfg_rate)
-        for name in ("columns", "pad"):
-            if (names := getattr(self, name)) is not None:
-                object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
+        for option in ("columns", "pad"):
+            names = getattr(self, option)
+            if names is not None:
+                object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
 
     def _names(self, table: Table) -> Sequence[str]:
         return table.tensors if self.columns is None else self.columns
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        """What can be refused is refused now, on every rank, and not hours into an epoch on one of them."""
         table = index.table
         for name in (*self._names(table), *self.pad):
-            table.stored(name)
-        # Now, on every rank, rather than hours into an epoch on one of them.
-        for name in (name for name in _MASKS if self.max_text_length and name in self._names(table)):
-            lengths = table.lengths(name, clips, 0)
-            if lengths.max() > self.max_text_length:
-                raise DataError(
-                    f"Clip {table.ids(clips[[lengths.argmax()]])[0]} has {lengths.max()} tokens of {name}, over the "
-                    f"max_text_length of {self.max_text_length}. Raise the limit, or leave the row out with where."
-                )
+            table.stored(name)  # refuses a name that the table lacks
+        texts = [name for name in _MASKS if name in self._names(table)]
+        if self.cfg_rate:
+            self._require_text(table, texts)
+        if self.max_text_length:
+            for name in texts:
+                self._check_text_length(table, name, clips)
         return Examples(clips)
 
+    def _require_text(self, table: Table, texts: list[str]) -> None:
+        every_clip = np.arange(len(table))
+        if not any(table.over_types(name, bool, every_clip).any() for name in texts):
+            raise ValueError(
+                f"cfg_rate={self.cfg_rate} would do nothing: it zeroes {_TEXT} and {_SECOND_TEXT}, but the tensors "
+                f"that are read are {some(self._names(table)) or 'none'}. Leave cfg_rate out, or store the text "
+                f"as {_TEXT}."
+            )
+
+    def _check_text_length(self, table: Table, name: str, clips: np.ndarray) -> None:
+        lengths = table.lengths(name, clips, 0)
+        if lengths.max() > self.max_text_length:
+            longest = table.ids(clips[[lengths.argmax()]])[0]
+            raise DataError(
+                f"Clip {longest} has {lengths.max()} tokens of {name}, over the max_text_length of "
+                f"{self.max_text_length}. Raise the limit, or leave the row out with where."
+            )
+
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
-        names = [name for name in self._names(index.table) if name != _SECOND_TEXT]
-        padded = (*_TOKENS, *self.pad)
-        return [each for name in names for each in shape_codes(index.table, name, examples.clip, padded=name in padded)]
+        codes = []
+        for name in self._names(index.table):
+            if name != _SECOND_TEXT:  # a missing one counts as empty, so it fits any batch
+                codes += shape_codes(index.table, name, examples.clip, padded=name in (*_TOKENS, *self.pad))
+        return codes
 
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
         if not self.pad:
             raise ValueError("max_tokens counts along the tensors named in TensorRows(pad=...). Name at least one.")
         return np.max([index.table.lengths(name, examples.clip) for name in self.pad], axis=0)
 
-    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
-        table, rows, given = index.table, examples.clip, draw.given("cfg_dropped")
+    def _dropped(self, count: int, draw: Draws) -> np.ndarray:
+        given = draw.given("cfg_dropped")
         if given is None and self.cfg_rate:
-            dropped = draw.uniform("cfg_dropped") < self.cfg_rate
-        else:
-            dropped = np.full(len(rows), bool(given))
+            return draw.uniform("cfg_dropped") < self.cfg_rate
+        return np.full(count, bool(given))
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        table, rows = index.table, examples.clip
+        dropped = self._dropped(len(rows), draw)
         tensors: dict[str, Any] = {}
         for name in self._names(table):
             has = table.has(name, rows)
-            if name == _TEXT and False in has:
-                raise DataError(
-                    f"Clip {table.ids(rows)[has.index(False)]} has no {_TEXT}. Leave the row out with where."
-                )
+            is_declared_but_absent = False in has
+            if name == _TEXT and is_declared_but_absent:
+                clip = table.ids(rows)[has.index(False)]
+                raise DataError(f"Clip {clip} has no {_TEXT}. Leave the row out with where.")
             if any(has):
                 tensors[name] = self._field(table, rows, name, dropped)
-            elif False in has and name != _SECOND_TEXT:
+            elif is_declared_but_absent and name != _SECOND_TEXT:
                 tensors[name] = torch.empty(len(rows), 0, dtype=torch.bfloat16)
-        infos = [meta | {"prompt": meta["caption"]} if "caption" in meta else meta for meta in table.meta(rows)]
-        own = {"cfg_dropped": dropped, "info_list": infos, "caption_text": [info.get("caption", "") for info in infos]}
-        made = [key for each in tensors.values() if isinstance(each, Field) for key in (each.mask, each.length) if key]
-        return beside(own, tensors.items(), made)
+        infos = [_with_prompt(meta) for meta in table.meta(rows)]
+        captions = [info.get("caption", "") for info in infos]
+        return with_stored_tensors({"cfg_dropped": dropped, "info_list": infos, "caption_text": captions}, tensors)
 
     def _field(self, table: Table, rows: np.ndarray, name: str, dropped: np.ndarray) -> Field:
-        wanted = Field(table, rows, name)
+        field = Field(table, rows, name)
         if name in self.pad:
-            wanted.pad_to, wanted.length = {time_axis(table, name, rows): None}, f"{name}_length"
+            field.pad_to = {time_axis(table, name, rows): None}
+            field.length = f"{name}_length"
         if name in _TOKENS:
-            wanted.pad_to = {0: self.text_length}
+            field.pad_to = {0: self.text_length}
         if name in _MASKS:
-            wanted.mask, wanted.mask_dtype, wanted.blank = _MASKS[name], torch.float32, dropped
-            wanted.optional = name == _SECOND_TEXT
-        return wanted
+            field.mask = _MASKS[name]
+            field.mask_dtype = torch.float32
+            field.blank = dropped
+            field.optional = name == _SECOND_TEXT
+        return field

@@ -3,7 +3,7 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ class Range(ABC):
         """Fill every view with the next bytes, or raise."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the connection, if there is one."""
+        """Let go of the file or the connection."""
 
     def __enter__(self) -> "Range":
         return self
@@ -88,10 +88,6 @@ class Store(ABC):
     def read_into(self, path: str, offset: int, view: memoryview) -> None:
         with self.open_range(path, offset, len(view)) as stretch:
             stretch.fill([view])
-
-    def quick_reader(self, path: str) -> Callable[[int, memoryview], bool]:
-        """Fills a view from an offset at the least cost a call, or returns False, and leaves it to `open_range`."""
-        return lambda offset, view: False
 
     def read_range(self, path: str, offset: int, size: int) -> bytearray:
         data = bytearray(size)

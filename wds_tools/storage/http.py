@@ -170,6 +170,7 @@ class _HttpRange(Range):
         self._deadline = time.monotonic() + self._store.patience.timeout_seconds
         for view in views:
             while len(view):
+                self._retries.end_if_given_up()
                 try:
                     data = self._receive(min(len(view), _PIECE))
                 except _NETWORK_ERRORS as error:

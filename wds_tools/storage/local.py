@@ -1,20 +1,18 @@
 """A folder on a mounted file system."""
 
 import fcntl
+import io
 import os
 import re
 import uuid
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from wds_tools.errors import MissingFileError, StoreError
-from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Range, Sink, Store
 
-MAX_OPEN_FILES = 128
-_MAX_VIEWS = 1024  # IOV_MAX
 _UNFINISHED = re.compile(r"(.*/)?\.(.+)\.[0-9a-f]{12}\.tmp")
 
 
@@ -35,47 +33,30 @@ def file_identity(name: str) -> Hashable:
     return file.st_dev, file.st_ino, folder.st_ino
 
 
-class _Descriptor:
-    """Closes when the last reader lets go, so eviction never closes a file under a thread."""
-
-    fd = -1
-
-    def __init__(self, name: str) -> None:
-        self.fd = os.open(name, os.O_RDONLY)
-
-    def __del__(self, close: Any = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
-
-
 class _LocalRange(Range):
-    def __init__(self, store: Store, path: str, file: _Descriptor, offset: int) -> None:
-        self._store, self._path, self._file, self._offset = store, path, file, offset
+    """It opens its file afresh and holds it only until it is closed, so a store keeps no descriptors."""
+
+    def __init__(self, store: Store, path: str, offset: int) -> None:
+        self._store = store
+        self._path = path
+        self._offset = offset
+        self._file = io.FileIO(store.name(path))
 
     def fill(self, views: Sequence[memoryview]) -> None:
         end = self._offset + sum(map(len, views))
-        while self._offset < end:
-            try:
-                count = os.preadv(self._file.fd, views[:_MAX_VIEWS], self._offset)
-            except OSError as error:
-                raise store_error(self._store.name(self._path), error) from None
-            self._offset += count
-            if self._offset < end:
-                if not count and len(views[0]):
+        for view in views:
+            while len(view):
+                try:
+                    count = os.preadv(self._file.fileno(), [view], self._offset)
+                except OSError as error:
+                    raise store_error(self._store.name(self._path), error) from None
+                if not count:
                     raise self._store.cut_off(self._path, end)
-                views = _after(views, count)
+                self._offset += count
+                view = view[count:]
 
-
-def _after(views: Sequence[memoryview], count: int) -> list[memoryview]:
-    for number, view in enumerate(views):
-        if count < len(view):
-            return [view[count:], *views[number + 1 :]]
-        count -= len(view)
-    return []
-
-
-def _open_files() -> Any:
-    return lru_cache(MAX_OPEN_FILES)(_Descriptor)
+    def close(self) -> None:
+        self._file.close()
 
 
 class LocalStore(Store):
@@ -83,7 +64,6 @@ class LocalStore(Store):
 
     def __init__(self, root: str) -> None:
         self.url = os.path.abspath(os.path.expanduser(root))
-        self._files = PerProcess(_open_files)
 
     @contextmanager
     def _errors(self, path: str) -> Iterator[None]:
@@ -100,26 +80,8 @@ class LocalStore(Store):
             return os.stat(self.name(path)).st_size
 
     def open_range(self, path: str, offset: int, size: int) -> Range:
-        try:
-            return _LocalRange(self, path, self._files.get()(self.name(path)), offset)
-        except OSError as error:
-            raise store_error(self.name(path), error) from None
-
-    def quick_reader(self, path: str) -> Callable[[int, memoryview], bool]:
-        files, name = self._files.get(), self.name(path)
-
-        def read(offset: int, view: memoryview) -> bool:
-            try:
-                file = files(name)  # held, so that it stays open
-                return os.preadv(file.fd, (view,), offset) == len(view)
-            except OSError:
-                return False
-
-        return read
-
-    def read(self, path: str, limit: int = 1 << 30) -> bytes:
-        self._files.get().cache_clear()  # manifests and receipts are replaced while we run
-        return super().read(path, limit)
+        with self._errors(path):
+            return _LocalRange(self, path, offset)
 
     @contextmanager
     def create(self, path: str) -> Iterator[Sink]:
@@ -133,7 +95,6 @@ class LocalStore(Store):
                     file.flush()
                     os.fsync(file.fileno())  # a receipt must not outlive its shard in a power cut
                 os.replace(temporary, self.name(path))
-            self._files.get().cache_clear()
         finally:
             with suppress(OSError):
                 os.unlink(temporary)

@@ -31,7 +31,7 @@ class Patience:
 
 
 def give_up_on(event: threading.Event) -> None:
-    """Retries on this thread end once `event` is set, so leaving a loop never waits for a dead store."""
+    """Downloads and retries on this thread end once `event` is set, so leaving a loop never waits for a dead store."""
     _thread.cancelled = event
 
 
@@ -44,6 +44,12 @@ class Retries:
 
     def reset(self) -> None:
         self._failures, self._since = 0, 0.0
+
+    def end_if_given_up(self) -> None:
+        """Ends a download that nobody waits for any more."""
+        given_up = getattr(_thread, "cancelled", None)
+        if given_up and given_up.is_set():
+            raise StoreError(f"{self._name}: the read was given up.")
 
     def pause(self, problem: str, *, never_reached: bool = False) -> None:
         """Sleep before the next try, or raise if time is up."""

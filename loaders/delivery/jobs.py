@@ -1,0 +1,142 @@
+"""The work of making one planned batch: take its buffers, read, decode, and turn the buffers into tensors."""
+
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders import compat
+from loaders.delivery.buffers import SMALL_BYTES, BufferPool
+from loaders.delivery.decoding import Decoding
+from loaders.delivery.finishing import finish, packed_extents
+from loaders.delivery.nested import is_plain
+from loaders.delivery.parcels import Packing, Placed, Unfinished, pack
+from loaders.planning.copy_plan import CopyPlan
+from loaders.planning.dtypes import as_tensor
+from loaders.planning.outputs import Encoded, Packed, Stacked
+from loaders.planning.planner import BatchPlan
+from loaders.reading.file_reader import Reader
+
+Task = Callable[[], None]
+# Yields lists of tasks, and returns the batch. The tasks of a list may run side by side, and must all be done before
+# it is resumed.
+Phases = Generator[list[Task], None, Any]
+
+_DECODED_GROWTH = 4  # a guess at how much larger members become, for bounding memory
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """It takes no memory for its batch until its phases begin."""
+
+    phases: Phases
+    size: int  # about how many bytes it will hold
+    requests: int  # how many reads it will have under way
+
+
+def make_job(plan: BatchPlan, reader: Reader, pool: BufferPool, *, threads: int, as_parcel: bool = False) -> Job:
+    """`threads` is how many the job should be able to keep busy."""
+    parts = reader.split(plan.copy_plan, threads)
+    if not as_parcel:
+        phases = _host_batch(plan, reader, parts, pool, threads)
+    elif plan.decodes:
+        phases = _packed_afterwards(_host_batch(plan, reader, parts, pool, threads), pool)
+    else:
+        phases = _parcel(plan, reader, parts, pool)
+    return Job(phases, _size(plan, as_parcel), len(parts))
+
+
+def run_here(job: Job) -> Any:
+    """The job's batch, made on this thread alone."""
+    try:
+        while True:
+            for task in next(job.phases):
+                task()
+    except StopIteration as end:
+        return end.value
+
+
+def _size(plan: BatchPlan, as_parcel: bool) -> int:
+    size = sum(plan.output_sizes)
+    for value in plan.values.values():
+        if isinstance(value, Encoded):
+            size += _DECODED_GROWTH * plan.output_sizes[value.output]
+        elif isinstance(value, Packed) and not as_parcel:
+            size += _finished_size(value)
+    return size
+
+
+def _finished_size(packed: Packed) -> int:
+    return math.prod(packed.shape) * packed.dtype.itemsize
+
+
+def _host_batch(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: BufferPool, threads: int) -> Phases:
+    """Each tensor has a buffer of its own, so that keeping one does not keep the whole batch."""
+    outputs = [pool.take(size) for size in plan.output_sizes]
+    yield [partial(reader.run, part, outputs) for part in parts]
+
+    decodings = {
+        name: Decoding(name, value, outputs[value.output])
+        for name, value in plan.values.items()
+        if isinstance(value, Encoded)
+    }
+    yield [task for decoding in decodings.values() for task in decoding.tasks(threads)]
+
+    batch: dict[str, Any] = {}
+    for name, value in plan.values.items():
+        if isinstance(value, Stacked):
+            batch[name] = as_tensor(outputs[value.output], value.dtype, value.shape)
+        elif isinstance(value, Packed):
+            batch[name] = _finish_on_host(value, outputs[value.output], pool)
+        elif isinstance(value, Encoded):
+            batch.update(decodings[name].results(pool))
+        else:
+            batch[name] = _moved_into(pool, value)
+    return batch
+
+
+def _finish_on_host(packed: Packed, output: np.ndarray, pool: BufferPool) -> torch.Tensor:
+    values = as_tensor(output, packed.stored_dtype, (len(output) // packed.stored_dtype.itemsize,))
+    finished = as_tensor(pool.take(_finished_size(packed)), packed.dtype, packed.shape)
+    with compat.torch_on_this_thread_only():
+        finish(packed, values, packed_extents(packed), finished)
+    return finished
+
+
+def _moved_into(pool: BufferPool, value: Any) -> Any:
+    """A large tensor that planning made, such as a mask, would otherwise leave a worker through /dev/shm."""
+    if not isinstance(value, torch.Tensor) or not is_plain(value) or value.nbytes < SMALL_BYTES:
+        return value
+    with compat.torch_on_this_thread_only():
+        return as_tensor(pool.take(value.nbytes), value.dtype, tuple(value.shape)).copy_(value)
+
+
+def _packed_afterwards(phases: Phases, pool: BufferPool) -> Phases:
+    """The size of what is decoded is not known beforehand, so it cannot be read into a parcel."""
+    batch = yield from phases
+    return pack(batch, pool)
+
+
+def _parcel(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: BufferPool) -> Phases:
+    """The kernel reads straight into the buffer that the device will copy from."""
+    packing = Packing()
+    contents: dict[str, Any] = {}
+    placed_outputs: dict[int, Placed] = {}
+    for name, value in plan.values.items():
+        if isinstance(value, Stacked):
+            contents[name] = placed_outputs[value.output] = packing.reserve(value.dtype, value.shape)
+        elif isinstance(value, Packed):
+            count = plan.output_sizes[value.output] // value.stored_dtype.itemsize
+            values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (count,))
+            contents[name] = Unfinished(value, values, packing.add(packed_extents(value)))
+        else:
+            contents[name] = packing.add(value)
+
+    buffer = packing.take_buffer(pool)
+    outputs = [buffer[placed.offset : placed.offset + placed.size] for _, placed in sorted(placed_outputs.items())]
+    yield [partial(reader.run, part, outputs) for part in parts]
+    return packing.seal(buffer, contents)

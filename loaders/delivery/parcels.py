@@ -1,0 +1,114 @@
+"""A parcel is a whole batch in one buffer, so that it crosses the bus to a device as one transfer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders import compat
+from loaders.delivery.buffers import SMALL_BYTES, BufferPool
+from loaders.delivery.finishing import finish
+from loaders.delivery.nested import is_plain, map_nested
+from loaders.planning.dtypes import as_tensor
+from loaders.planning.outputs import Packed
+from loaders.planning.stacking import Shape
+
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """Stands for a tensor that lies in a parcel's buffer."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: Shape
+    stride: Shape | None = None  # for a memory format other than the usual one
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def within(self, buffer: torch.Tensor) -> torch.Tensor:
+        values = buffer[self.offset : self.offset + self.size].view(self.dtype)
+        return values.view(self.shape) if self.stride is None else values.as_strided(self.shape, self.stride)
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """Stands for a tensor that the device is to pad or convert."""
+
+    packed: Packed
+    values: Placed
+    extents: Placed | None
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    buffer: torch.Tensor  # of bytes, on a slot of a pool
+    contents: Any  # the batch, with stand-ins for its tensors
+
+
+def unpack(contents: Any, arrived: torch.Tensor) -> Any:
+    """The batch on the device of `arrived`, which is a copy of its parcel's buffer.
+
+    Each tensor gets memory of its own. Views of one buffer could not be saved, or changed in place under autograd.
+    """
+
+    def tensor_for(value: Placed | Unfinished | torch.Tensor) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):  # one that could not be packed
+            return value.to(arrived.device)
+        if isinstance(value, Placed):
+            return value.within(arrived).clone()
+        finished = torch.empty(value.packed.shape, dtype=value.packed.dtype, device=arrived.device)
+        extents = value.extents.within(arrived) if value.extents else None
+        finish(value.packed, value.values.within(arrived), extents, finished)
+        return finished
+
+    return map_nested(contents, (Placed, Unfinished, torch.Tensor), tensor_for)
+
+
+class Packing:
+    """Lays a parcel out. Reserve room and add tensors; then take its buffer, and seal it."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._added: list[tuple[Placed, torch.Tensor]] = []
+
+    def reserve(self, dtype: torch.dtype, shape: Shape, stride: Shape | None = None) -> Placed:
+        """Room for a tensor that the caller will write."""
+        placed = Placed(self.size, dtype, shape, stride)
+        self.size += placed.size + -placed.size % _ALIGNMENT
+        return placed
+
+    def add(self, item: Any) -> Any:
+        """`item` with stand-ins for its tensors, which `seal` will copy in."""
+        return map_nested(item, torch.Tensor, self._add_tensor)
+
+    def _add_tensor(self, tensor: torch.Tensor) -> Placed | torch.Tensor:
+        if not is_plain(tensor):
+            return tensor
+        stride = None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        placed = self.reserve(tensor.dtype, tuple(tensor.shape), stride)
+        self._added.append((placed, tensor))
+        return placed
+
+    def take_buffer(self, pool: BufferPool) -> np.ndarray:
+        """Always a slot, however small the parcel is, because only a slot can be pinned."""
+        return pool.take(max(self.size, SMALL_BYTES))[: max(self.size, _ALIGNMENT)]
+
+    def seal(self, buffer: np.ndarray, contents: Any) -> Parcel:
+        whole = as_tensor(buffer, torch.uint8, (len(buffer),))
+        with compat.torch_on_this_thread_only():
+            for placed, tensor in self._added:
+                placed.within(whole).copy_(tensor)
+        return Parcel(whole, contents)
+
+
+def pack(item: Any, pool: BufferPool) -> Parcel:
+    """A parcel with copies of all the tensors in `item`."""
+    packing = Packing()
+    contents = packing.add(item)
+    return packing.seal(packing.take_buffer(pool), contents)

@@ -1,0 +1,1 @@
+"""Which examples each step has, and their random draws. It is all arithmetic: no I/O, and no torch."""

@@ -1,0 +1,54 @@
+"""What a recipe asks for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from wds_tools.errors import DataError
+from wds_tools.table import Rows, Table
+
+
+@dataclass
+class Field:
+    """One tensor of a batch: `tensor` of each of `rows`, stacked. docs/extending.md explains each option."""
+
+    table: Table
+    rows: Rows
+    tensor: str
+    _: KW_ONLY
+    start: Any = None
+    stop: Any = None
+    pad_to: Mapping[int, int | None] = field(default_factory=dict)
+    pad_value: float = 0
+    dtype: torch.dtype | None = None
+    mask: str | None = None
+    mask_dtype: torch.dtype = torch.bool
+    length: str | None = None
+    blank: Rows | None = None
+    optional: bool = False
+    decode: Callable[[memoryview, str], Any] | None = None
+
+
+def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:
+    """The field's rows, once each is known to be a row of its table."""
+    rows = np.asarray(field.rows)
+    if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
+        raise ValueError(f"The field of {field.tensor} needs a row number for each example, got {field.rows!r:.200}.")
+    listed = rows.tolist()
+    if max(listed) >= len(field.table) or (min(listed) < 0 and not may_be_negative):
+        raise DataError(f"A clip refers to a row that {field.table.name} does not have. Run shardify validate.")
+    return rows.astype(np.int64, copy=False)
+
+
+def mask_and_length(field: Field, lengths: np.ndarray, padded_length: int) -> dict[str, torch.Tensor]:
+    """The keys that the field adds to its batch, given each example's length before padding."""
+    added = {}
+    if field.length:
+        added[field.length] = torch.from_numpy(np.array(lengths, np.int64))
+    if field.mask:
+        is_real = np.arange(padded_length) < lengths[:, None]
+        added[field.mask] = torch.from_numpy(is_real).to(field.mask_dtype)
+    return added

@@ -1,0 +1,114 @@
+"""Whether a field's examples can be stacked, and the shape that they then have."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaders.planning.field import Field
+from loaders.planning.windows import Windows
+from wds_tools.errors import DataError
+from wds_tools.format.tensors import Dtype, TensorType
+from wds_tools.table import distinct
+
+Shape = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Stacking:
+    dtype: Dtype  # as stored
+    shape: Shape  # of one example, once it is padded or cut
+    kept: np.ndarray  # a row for each example: how much of `shape` is its own values. A scalar counts as shape [1]
+    is_padded: bool
+
+
+@dataclass(slots=True)
+class _ExampleTypes:
+    """What each example has before it is padded. None stands for an example without the tensor."""
+
+    field: Field
+    types: list[TensorType | None]  # each only once, in the order in which they come
+    type_of: np.ndarray  # for each example, a place in `types`
+
+    def clip_with(self, tensor_type: TensorType | None) -> str:
+        example = self.type_of.tolist().index(self.types.index(tensor_type))
+        return self.field.table.ids(self.field.rows)[example]
+
+
+def _with_length(tensor_type: TensorType | None, axis: int, length: int) -> TensorType | None:
+    if not tensor_type or not tensor_type.shape:
+        return tensor_type
+    shape = list(tensor_type.shape)
+    shape[axis] = length
+    return TensorType(tensor_type.dtype, tuple(shape))
+
+
+def _example_types(field: Field, first_samples: np.ndarray, windows: Windows | None) -> _ExampleTypes:
+    stored_types = field.table.stored(field.tensor).types
+    if windows is None:
+        return _ExampleTypes(field, *stored_types.distinct(first_samples))
+    codes = stored_types.codes[first_samples]
+    lengths = windows.stop_item - windows.start_item
+    cuts, cut_of = distinct(list(zip(codes.tolist(), windows.axis.tolist(), lengths.tolist(), strict=True)))
+    types = [_with_length(stored_types.value(code), axis, length) for code, axis, length in cuts]
+    return _ExampleTypes(field, types, cut_of)
+
+
+def _mismatch(examples: _ExampleTypes, model: TensorType, odd: TensorType | None) -> ValueError:
+    name = examples.field.tensor
+    return ValueError(
+        f"{name} is {model.shown()} in clip {examples.clip_with(model)} but "
+        f"{odd.shown() if odd else 'absent'} in clip {examples.clip_with(odd)}, so they cannot "
+        "share a batch. Pass bucket=True to keep them apart, or have the recipe pad it, as in "
+        f"TensorRows(pad=[{name!r}])."
+    )
+
+
+def _padded_axes(field: Field, model: TensorType) -> dict[int, int | None]:
+    """`pad_to`, with no axis counted from the end."""
+    axes = len(model.shape)
+    if any(not -axes <= axis < axes for axis in field.pad_to):
+        raise ValueError(f"{field.tensor} is {model.shown()}, so it cannot be padded along {list(field.pad_to)}.")
+    if any(size is not None and size < 0 for size in field.pad_to.values()):
+        raise ValueError(f"{field.tensor} cannot be padded to a negative size: pad_to is {dict(field.pad_to)}.")
+    return {axis % axes: size for axis, size in field.pad_to.items()}
+
+
+def _common_type(examples: _ExampleTypes) -> TensorType:
+    field = examples.field
+    present = [each for each in examples.types if each]
+    if not present:
+        raise DataError(f"{field.table.name}: clip {examples.clip_with(None)} has no tensor {field.tensor}.")
+    if field.pad_to:
+        # An empty tensor that is to be padded adds nothing, so it may have any dtype and any width.
+        present = [each for each in present if each.size] or present[:1]
+    model = present[0]
+    padded_axes = _padded_axes(field, model)
+
+    def fixed_part(tensor_type: TensorType) -> tuple[Dtype, list[int | None]]:
+        return tensor_type.dtype, [None if axis in padded_axes else size for axis, size in enumerate(tensor_type.shape)]
+
+    for other in present[1:]:
+        if fixed_part(other) != fixed_part(model):
+            raise _mismatch(examples, model, other)
+    if None in examples.types and not field.optional:
+        raise _mismatch(examples, model, None)
+
+    shape = list(model.shape)
+    for axis, size in padded_axes.items():
+        shape[axis] = max(each.shape[axis] for each in present) if size is None else int(size)
+    return TensorType(model.dtype, tuple(shape))
+
+
+def _kept(tensor_type: TensorType | None, shape: Shape) -> Shape:
+    if not tensor_type or len(tensor_type.shape) != len(shape):
+        return (0,) * max(len(shape), 1)
+    return tuple(map(min, tensor_type.shape, shape)) or (1,)
+
+
+def stack(field: Field, first_samples: np.ndarray, windows: Windows | None) -> Stacking:
+    """Raises if the examples differ in a way that the field does not pad."""
+    examples = _example_types(field, first_samples, windows)
+    dtype, shape = _common_type(examples)
+    kept_by_type = [_kept(tensor_type, shape) for tensor_type in examples.types]
+    is_padded = set(kept_by_type) != {shape or (1,)}
+    return Stacking(dtype, shape, np.array(kept_by_type, np.int64)[examples.type_of], is_padded)

@@ -1,0 +1,134 @@
+"""Settings as short text that is equal exactly when their values are, in every process and release.
+
+A state describes its run with this text. Changing how anything is spelled would orphan saved states.
+"""
+
+import argparse
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+LONGEST_TEXT = 400
+_MOST_NUMBERS_SHOWN = 16
+_MAX_DEPTH = 32
+_NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating)
+
+
+def shortened(text: str) -> str:
+    """Long text keeps its start, and a hash of the whole."""
+    if len(text) <= LONGEST_TEXT:
+        return text
+    return f"{text[:100]}...{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogatepass'))}"
+
+
+def spell(value: Any) -> str:
+    """Lists, tuples, arrays and tensors with the same values are spelled alike. Functions are not told apart."""
+    return shortened(_spell(value, 0))
+
+
+def spell_where(where: Iterable[Any]) -> str:
+    """Like `spell`, but the members after `in` and `not in` have no order."""
+    return shortened(_spell_conditions(where))
+
+
+def _spell_conditions(conditions: Iterable[Any]) -> str:
+    parts = []
+    for condition in conditions:
+        if not isinstance(condition[0], str):
+            parts.append(_spell_conditions(condition))
+            continue
+        column, operator, value = condition
+        shown = _spell_members(_as_python(value), 0) if operator in ("in", "not in") else _spell(value, 0)
+        parts.append(f"{column} {'=' if operator == '==' else operator} {shown}")
+    return f"[{', '.join(sorted(parts))}]"
+
+
+def _as_python(value: Any) -> Any:
+    """The values of an array, a tensor or a scalar of NumPy, torch, Arrow or pandas."""
+    if isinstance(value, type):
+        return value
+    for method in ("to_pylist", "as_py", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    return value
+
+
+def _spell(value: Any, depth: int) -> str:
+    if depth > _MAX_DEPTH:
+        raise ValueError(
+            f"A setting is nested more than {_MAX_DEPTH} deep, or contains itself, so no state can describe it. "
+            "Begin the name of that field of the recipe with an underscore."
+        )
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return repr(str(value))
+    if hasattr(value, "plan") and not isinstance(value, type):
+        return _spell_object(value, depth)
+    if callable(value):
+        return "<function>"
+    value = _as_python(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, numbers.Number | Enum):
+        return str(value)
+    if isinstance(value, list | tuple | range):
+        return _spell_sequence(value, depth)
+    if isinstance(value, set | frozenset):
+        return _spell_members(value, depth)
+    if isinstance(value, Mapping):
+        pairs = (f"{_spell(key, depth + 1)}: {_spell(item, depth + 1)}" for key, item in value.items())
+        return f"{{{', '.join(sorted(pairs))}}}"
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
+        return _spell_object(value, depth)
+    text = str(value)
+    has_only_an_address = " at 0x" in text
+    return "<object>" if has_only_an_address else text
+
+
+def _spell_sequence(items: Any, depth: int) -> str:
+    if len(items) > _MOST_NUMBERS_SHOWN and all(issubclass(each, _NUMBER_TYPES) for each in set(map(type, items))):
+        # Hashed as an array, because spelling millions of numbers one by one takes seconds.
+        floats = np.array(items, np.float64)
+        is_exact = not (np.abs(floats[np.isfinite(floats)]) >= 1 << 53).any()
+        if is_exact:
+            return f"[{len(items)} numbers, hash {xxhash.xxh3_64_hexdigest((floats + 0.0).tobytes())}]"
+    return f"[{', '.join(_spell(item, depth + 1) for item in items)}]"
+
+
+def _spell_members(members: Iterable[Any], depth: int) -> str:
+    return f"{{{', '.join(sorted({_spell(member, depth + 1) for member in members}))}}}"
+
+
+def _defaults(value: Any) -> dict[str, Any]:
+    defaults = {}
+    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+        if field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+    return defaults
+
+
+def _attribute_names(value: Any) -> list[str]:
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    slots = [name for base in type(value).__mro__ for name in getattr(base, "__slots__", ())]
+    return [*getattr(value, "_fields", ()), *slots, *getattr(value, "__dict__", ())]
+
+
+def _spell_object(value: Any, depth: int) -> str:
+    """Private fields are left out. So are defaults, so that a recipe can gain an option without orphaning states."""
+    defaults = _defaults(value)
+    settings = []
+    for name in sorted(_attribute_names(value)):
+        if name.startswith("_") or not hasattr(value, name):
+            continue
+        text = _spell(getattr(value, name), depth + 1)
+        if name not in defaults or text != _spell(defaults[name], depth + 1):
+            settings.append(f"{name}={text}")
+    return f"{type(value).__name__}({', '.join(settings)})"

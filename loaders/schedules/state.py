@@ -1,0 +1,74 @@
+"""States: a cursor, and a description of its run. They are small, JSON-safe, and refused by any other run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from loaders import compat
+from loaders.order.base import Cursor
+from loaders.schedules.base import Schedule
+from loaders.schedules.spelling import LONGEST_TEXT
+
+STATE_VERSION = 2
+_NOT_A_STATE = "This is not a loader's state. Pass what state_dict() returned, unchanged."
+
+
+def _description(schedule: Schedule, revision: int, version: int) -> dict[str, Any]:
+    description = schedule.description(revision, version)
+    if version == 1:  # it did not name its order
+        return description
+    return description | {"order": schedule.order(revision).name}
+
+
+def make_state(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
+    return {
+        "version": STATE_VERSION,
+        **_description(schedule, cursor.revision, STATE_VERSION),
+        "epoch": cursor.epoch,
+        "consumed": cursor.consumed,
+        "revision": cursor.revision or schedule.revision,
+    }
+
+
+def count_in(state: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    value = state.get(name, default)
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise ValueError(_NOT_A_STATE)
+    return value
+
+
+def cursor_in(state: Any, schedule: Schedule) -> Cursor:
+    """Where `state` stands, if it belongs to the schedule's run."""
+    if not isinstance(state, Mapping) or count_in(state, "version") == 0:
+        raise ValueError(_NOT_A_STATE)
+    version = state["version"]
+    if version > STATE_VERSION:
+        raise ValueError(f"The state has version {version}, but this release reads {STATE_VERSION}. Upgrade wds-tools.")
+    cursor = Cursor(count_in(state, "epoch"), count_in(state, "consumed"), count_in(state, "revision"))
+    # A revision that this dataset lacks is compared with the opened one, so that the message shows both.
+    if cursor.revision >= schedule.revision:
+        cursor = replace(cursor, revision=0)
+    require_same(state, _description(schedule, cursor.revision, version))
+    return cursor
+
+
+def require_same(state: Mapping[str, Any], description: Mapping[str, Any]) -> None:
+    differences = []
+    for name, value in description.items():
+        if state.get(name) != value:
+            differences.append(f"{name} is {state.get(name)!s:.{LONGEST_TEXT}} in the state but {value} here")
+    if differences:
+        raise ValueError(
+            f"The state belongs to another run: {'; '.join(differences)}. "
+            "Use the saved run's settings, or start afresh with set_epoch()."
+        )
+
+
+def require_counted(*pipelines: Any) -> None:
+    """Refuse pipelines in which the number of batches that came out does not tell the position."""
+    for pipeline in pipelines:
+        if stage := compat.uncounted_stage(pipeline):
+            raise ValueError(
+                f"There is no exact position after the stage {stage}. Use only map, map_dict, map_tuple, to_tuple and "
+                "rename; the dataset's own shuffle, where and batch_size do the rest."
+            )

@@ -1,0 +1,63 @@
+"""Each use of another library's private names. A failure here says what an upgrade of that library has changed."""
+
+import os
+
+import pytest
+import torch
+import webdataset as wds
+from torch.utils.data import DataLoader, IterableDataset
+
+from loaders import compat
+
+
+def test_a_dataloader_keeps_its_workers_in_iterator_workers_and_stops_them_with_shutdown_workers():
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    list(loader)
+    (worker,) = loader._iterator._workers
+    assert not compat.has_dead_worker(loader)
+    compat.stop_workers(loader)
+    assert not worker.is_alive() and len(list(loader)) == 2
+
+
+def test_webdatasets_stages_are_known_by_their_functions_private_names():
+    def staged():
+        return wds.WebLoader([0])
+
+    assert compat.uncounted_stage(staged().map(str).map_dict().map_tuple().to_tuple("a").rename(a="b")) is None
+    assert compat.uncounted_stage(staged().select(bool)) == "select"
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+def test_openmp_is_reached_through_torchs_extension_module():
+    before = torch.get_num_threads()
+    assert compat.openmp_thread_setter()
+    with compat.torch_on_this_thread_only():
+        assert torch.get_num_threads() == 1
+    assert torch.get_num_threads() == before
+
+
+def test_the_c_library_makes_memory_files():
+    fd = compat.memory_file("test")
+    assert "memfd:test" in os.readlink(f"/proc/self/fd/{fd}") and not os.get_inheritable(fd)
+    os.close(fd)
+
+
+@pytest.mark.integration
+def test_accelerates_loaders_are_told_by_the_names_of_their_frames():
+    from accelerate import Accelerator, skip_first_batches
+
+    class Asking(IterableDataset):
+        def __iter__(self):
+            yield torch.tensor([compat.is_under_accelerate_loader()])
+
+    class Loader(DataLoader):
+        asked = []
+
+        def __getattribute__(self, name):
+            if name == "dataset":
+                Loader.asked.append(compat.is_asked_by_skip_first_batches())
+            return super().__getattribute__(name)
+
+    stock = Loader(Asking(), batch_size=None)
+    assert list(Accelerator(cpu=True).prepare(stock)) == [True] and not any(Loader.asked)
+    assert list(skip_first_batches(stock, 0)) == [False] and any(Loader.asked)

@@ -1,0 +1,104 @@
+"""Under Lightning and Accelerate, a resumed run equals the uninterrupted one, and every epoch has its own order."""
+
+from itertools import islice
+
+import pytest
+import torch
+from judges import keys, same_batches
+
+import loaders
+
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:::lightning")]
+
+
+def fit(folder, make_loader, *, save=None, resume=None, validation=None, **options):
+    """Each training step's epoch and keys."""
+    import lightning
+
+    steps = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def train_dataloader(self):
+            return make_loader()
+
+        def training_step(self, batch):
+            steps.append((self.current_epoch, keys([batch])))
+            return (self.weight * batch["vae_latent"]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    if validation:
+        Model.val_dataloader, Model.validation_step = lambda self: validation(), lambda self, batch: None
+    saving = (
+        [] if save is None else [lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **save)]
+    )
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "default_root_dir": folder}
+    trainer = lightning.Trainer(
+        accelerator="cpu", callbacks=saving, enable_checkpointing=bool(saving), **quiet, **options
+    )
+    trainer.fit(Model(), ckpt_path=resume and folder / f"step={resume}.ckpt")
+    return steps
+
+
+def by_hand(dataset, epochs, limit=None):
+    steps = []
+    for epoch in range(epochs):
+        dataset.set_epoch(epoch)
+        steps += [(epoch, keys([batch])) for batch in islice(dataset, limit)]
+    return steps
+
+
+def sixes(rows, **options):
+    """Four steps an epoch."""
+    return loaders.ShardDataset(rows.dest, batch_size=6, **options)
+
+
+RUNS = {
+    "plain": (sixes, 0, {}),
+    "workers": (sixes, 2, {}),
+    "buckets": (lambda rows: sixes(rows, bucket=True), 0, {}),
+    "mix": (lambda rows: loaders.Mix([sixes(rows), sixes(rows, seed=1)], [2, 1], steps=4), 0, {}),
+    "limited": (sixes, 0, {"limit_train_batches": 2}),
+    "made anew": (sixes, 0, {"reload_dataloaders_every_n_epochs": 1}),
+    "validating twice an epoch": (sixes, 0, {"val_check_interval": 2}),
+}
+
+
+@pytest.mark.parametrize("save", [{}, {"every_n_train_steps": 1}], ids=["at epoch ends", "at every step"])
+@pytest.mark.parametrize("run, validates", [("plain", False), ("limited", False), *((run, True) for run in RUNS)])
+def test_lightning_resumes_from_each_checkpoint_as_if_it_had_not_stopped(rows, tmp_path, run, save, validates):
+    make_dataset, workers, options = RUNS[run]
+
+    def train(**how):
+        validation = (lambda: loaders.Loader(sixes(rows, shuffle=False))) if validates else None
+        make_loader = lambda: loaders.Loader(make_dataset(rows), num_workers=workers)  # noqa: E731
+        return fit(tmp_path, make_loader, max_epochs=3, validation=validation, **options, **how)
+
+    want = by_hand(make_dataset(rows), 3, options.get("limit_train_batches"))
+    assert train(save=save) == want
+    saved = sorted(int(path.stem.removeprefix("step=")) for path in tmp_path.glob("step=*.ckpt"))
+    assert len(saved) >= 3
+    for step in (step for step in saved if step <= 5):
+        assert train(resume=step) == want[step:], step
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_accelerate_skips_exactly_the_first_batches_and_keeps_the_loaders_stages_and_position(rows, workers):
+    from accelerate import Accelerator
+
+    def make():
+        loader = loaders.Loader(sixes(rows, rank=1, world_size=2), num_workers=workers)
+        loader.set_epoch(3)
+        return loader.map(lambda batch: batch | {"staged": (1, 2)})
+
+    accelerator, loader, plain, random_state = Accelerator(cpu=True), make(), make(), torch.get_rng_state()
+    skipping = accelerator.skip_first_batches(accelerator.prepare(loader), 1)
+    assert len(skipping) == 1
+    same_batches(skipping, list(plain)[1:])
+    same_batches(loader, plain)
+    assert torch.equal(torch.get_rng_state(), random_state) and isinstance(loader.dataset, loaders.ShardDataset)
