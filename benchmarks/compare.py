@@ -22,6 +22,8 @@ from benchmarks.servers import delayed, s3_client, s3_server
 from benchmarks.workloads import WORKLOADS, make_source
 
 CONDITIONS = ("write", "warm", "training", "cold", "s3", "s3+50ms")
+WARM_ONLY = ("ours-stock", "ceiling", "bare")
+ONE_WORKLOAD = {"litdata-windows": "blocks", "bare": "small"}
 Job = dict[str, Any]
 Measured = Iterator[tuple[Job, str, Figures]]
 
@@ -43,17 +45,17 @@ def writing(jobs: list[Job], rounds: int) -> Measured:
 def from_memory(jobs: list[Job], workers: int, rounds: dict[str, int]) -> Measured:
     with ExitStack() as stack:
         children = []
-        for job in (job | {"workers": workers} for job in jobs if not workers or job["reader"] != "ceiling"):
+        for job in (job | {"workers": workers} for job in jobs if not workers or READERS[job["reader"]].takes_workers):
             children.append(child := stack.enter_context(started(job)))
             yield job, "warm", {"imported": child.memory(), "memory": child.peak_during("warm")}
         for condition, count in rounds.items():
             for child in children * count:
-                if condition == "warm" or child.job["reader"] not in ("ours-stock", "ceiling"):
+                if condition == "warm" or child.job["reader"] not in WARM_ONLY:
                     yield child.job, condition, child.ask(condition)
 
 
 def from_disk(jobs: list[Job], rounds: int) -> Measured:
-    for job in [job | {"workers": 2} for job in jobs if job["reader"] not in ("ours-stock", "ceiling")] * rounds:
+    for job in [job | {"workers": 2} for job in jobs if job["reader"] not in WARM_ONLY] * rounds:
         with started(job) as child:
             yield job, "cold", child.ask("cold")
         evict(folder_of(job))
@@ -61,7 +63,10 @@ def from_disk(jobs: list[Job], rounds: int) -> Measured:
 
 def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) -> Measured:
     client, keys, remote = s3_client(endpoint), [], []
-    for job in (job for job in jobs if not READERS[job["reader"]].stores_like):
+    for job in jobs:
+        reader = READERS[job["reader"]]
+        if reader.stores_like or not reader.reads_stores:
+            continue
         folder, prefix = folder_of(job), f"{job['workload']}/{job['reader']}"
         for path in filter(Path.is_file, folder.rglob("*")):
             keys.append(f"{prefix}/{path.relative_to(folder)}")
@@ -83,7 +88,7 @@ def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) 
 
 def run_workload(root: Path, options: argparse.Namespace, endpoint: str) -> Measured:
     workload, large = root.name, root.name in ("rows", "spans")
-    readers = [each for each in options.readers if workload == "blocks" or each != "litdata-windows"]
+    readers = [each for each in options.readers if ONE_WORKLOAD.get(each, workload) == workload]
     jobs = [{"root": str(root), "workload": workload, "reader": reader} for reader in readers]
     rounds = {condition: options.repeats * (condition in options.conditions) for condition in CONDITIONS}
     yield from writing(jobs, rounds["write"])

@@ -24,7 +24,12 @@ from benchmarks.readers import READERS, Case
 from benchmarks.workloads import WORKLOADS
 
 PASS_SECONDS, STEPS = 1.0, 40
-_IMPORTS = {"mosaic": ["streaming"], "energon": ["megatron.energon"]}
+_IMPORTS = {
+    "mosaic": ["streaming"],
+    "energon": ["megatron.energon"],
+    "spdl": ["spdl.io", "spdl.pipeline"],
+    "lance": ["lance"],
+}
 _IMPORTS |= dict.fromkeys(("litdata", "litdata-windows"), ["litdata"])
 _IMPORTS |= dict.fromkeys(("ours", "ours-stock"), ["wds_tools.converting.run", "wds_tools.storage.s3"])
 
@@ -110,10 +115,14 @@ class Subject:
         """Whole epochs, for a second or more."""
         read_through(self._folder)
         loader, started, size = self._loader, time.perf_counter(), 0
+        worked = time.process_time()
         while time.perf_counter() - started < PASS_SECONDS:
             for batch in loader:
                 size += touch(batch)
-        return {"rate": size / (time.perf_counter() - started) / 1e6}
+        figures = {"rate": size / (time.perf_counter() - started) / 1e6}
+        if not self._case.workers:  # the time of workers is not in this process's
+            figures["cpu"] = (time.process_time() - worked) / (size / 1e9)
+        return figures
 
     def cold(self) -> Figures:
         loader = self._loader

@@ -1,6 +1,7 @@
 """Each reader's way of writing and loading a workload. `load` returns what is iterated once an epoch."""
 
 import io
+import json
 import os
 import queue
 import random
@@ -13,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import webdataset as wds
+import xxhash
 from torch.utils.data import DataLoader, Dataset
 
 import loaders
-import wds_tools
 from benchmarks.workloads import Blocks, Record, Workload
 
 SHARD_BYTES = 64 << 20  # the peers' usual size; ours keeps its default
@@ -52,6 +55,8 @@ def _records(workload: Workload) -> Iterator[Record]:
 
 class Reader:
     stores_like: str | None = None  # another reader whose files it loads
+    reads_stores = True
+    takes_workers = True
 
     def write(self, workload: Workload, folder: Path) -> None:
         raise NotImplementedError
@@ -62,7 +67,7 @@ class Reader:
 
 class Ours(Reader):
     def write(self, workload: Workload, folder: Path) -> None:
-        wds_tools.convert(workload.source, folder, progress=False, **workload.options)
+        workload.convert(folder)
 
     def load(self, case: Case) -> Iterable[Any]:
         return loaders.Loader(
@@ -98,7 +103,7 @@ class Plain(Reader):
 class Ceiling(Reader):
     """Bare preadv on every core into reused buffers: a batch's worth of bytes, unchecked and unassembled."""
 
-    stores_like = "ours"
+    stores_like, takes_workers = "ours", False
 
     def load(self, case: Case) -> Iterable[Any]:
         batch = next(iter(loaders.ShardDataset(case.location, batch_size=case.workload.batch_size)))
@@ -126,6 +131,39 @@ class Ceiling(Reader):
         for _ in range(self._count):
             yield {"bytes": (buffer := full.get())}
             free.put(buffer)
+
+
+class Bare(Reader):
+    """A Python loop that only reads and hashes each clip's tensors, in a shuffled order, into one reused buffer."""
+
+    stores_like, takes_workers = "ours", False
+
+    def load(self, case: Case) -> Iterable[Any]:
+        root = Path(case.location)
+        shards = json.loads((root / "dataset.json").read_text())["tables"]["train"]["shards"]
+        files = [os.open(root / shard["path"], os.O_RDONLY) for shard in shards]
+        index = pq.read_table(root / "index/train.parquet").to_pydict()
+        (name,) = (column.removeprefix("size:") for column in index if column.startswith("size:"))
+        self._tensors = list(
+            zip(
+                [files[shard] for shard in index["shard"]],
+                index[f"offset:{name}"],
+                index[f"checksum:{name}"],
+                strict=True,
+            )
+        )
+        self._buffer = np.ones((case.workload.batch_size, index[f"size:{name}"][0]), np.uint8)
+        return self
+
+    def __iter__(self) -> Iterator[Record]:
+        random.shuffle(self._tensors)
+        views = [row.data for row in self._buffer]
+        for first in range(0, len(self._tensors), len(views)):
+            for view, (fd, offset, checksum) in zip(views, self._tensors[first : first + len(views)], strict=True):
+                os.preadv(fd, (view,), offset)
+                if xxhash.xxh3_64_intdigest(view) != checksum:
+                    raise SystemExit("The benchmark's data is damaged.")
+            yield {"bytes": self._buffer.reshape(-1)}
 
 
 def _from_tar(sample: Record) -> Record:
@@ -271,11 +309,112 @@ class Energon(Reader):
         return Epochs()
 
 
+def _as_arrays(record: Record) -> dict[str, np.ndarray]:
+    return {
+        name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+        for name, value in record.items()
+    }
+
+
+class Spdl(Reader):
+    """SPDL has no format, so each record is an uncompressed npz, which it loads without a copy.
+
+    It has threads in place of workers: one a core, and `workers` more.
+    """
+
+    reads_stores = False
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        folder.mkdir()
+        for number, record in enumerate(_records(workload)):
+            np.savez(folder / f"{number}.npz", **_as_arrays(record))
+
+    def load(self, case: Case) -> Iterable[Any]:
+        self._case = case
+        return self
+
+    def _record(self, number: int) -> Record:
+        from spdl.io import load_npz
+
+        with open(f"{self._case.location}/{number}.npz", "rb", buffering=0) as file:
+            return dict(load_npz(file.read()))
+
+    def _batch(self, numbers: list[int]) -> Record:
+        return self._case.workload.finish([self._record(number) for number in numbers])
+
+    def __iter__(self) -> Iterator[Record]:
+        from spdl.pipeline import PipelineBuilder
+
+        count, size = len(self._case.workload), self._case.workload.batch_size
+        order = random.sample(range(count), count)
+        batches = [order[first : first + size] for first in range(0, count, size)]
+        threads = len(os.sched_getaffinity(0)) + self._case.workers
+        builder = PipelineBuilder().add_source(batches).pipe(self._batch, concurrency=threads).add_sink(2)
+        pipeline = builder.build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+
+class _LanceRows(Dataset[Record]):
+    """One `take` a batch, and each array as a view of Arrow's memory."""
+
+    def __init__(self, location: str, count: int) -> None:
+        self._location, self._count, self._stored = location, count, None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitems__(self, numbers: list[int]) -> list[Record]:
+        import lance
+
+        if self._stored is None:
+            self._stored = lance.dataset(self._location)
+        table = self._stored.take(numbers)
+        records: list[Record] = [{} for _ in numbers]
+        for name, dtype in self._stored.schema.metadata.items():
+            name = name.decode()
+            for record, cell, shape in zip(records, table[name], table[f"{name}_shape"].to_pylist(), strict=True):
+                record[name] = np.frombuffer(cell.as_buffer(), dtype.decode()).reshape(shape)
+        return records
+
+
+class Lance(Reader):
+    reads_stores = False
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        import lance
+
+        dtypes = {name: array.dtype.str for name, array in _as_arrays(workload.record(0)).items()}
+        plain = {"lance-encoding:compression": "none"}
+        columns = [pa.field(name, pa.large_binary(), metadata=plain) for name in dtypes]
+        columns += [pa.field(f"{name}_shape", pa.list_(pa.int32())) for name in dtypes]
+        schema = pa.schema(columns, dtypes)
+
+        def row(record: Record) -> Record:
+            arrays = _as_arrays(record)
+            shapes = {f"{name}_shape": list(array.shape) for name, array in arrays.items()}
+            return {name: array.tobytes() for name, array in arrays.items()} | shapes
+
+        def batches() -> Iterator[Any]:
+            rows = map(row, _records(workload))
+            while some := list(islice(rows, workload.batch_size)):
+                yield pa.RecordBatch.from_pylist(some, schema)
+
+        lance.write_dataset(batches(), folder, schema)
+
+    def load(self, case: Case) -> Iterable[Any]:
+        context = "spawn" if case.workers else None  # Lance is not fork-safe
+        rows = _LanceRows(case.location, len(case.workload))
+        return DataLoader(rows, shuffle=True, multiprocessing_context=context, **case.batching)
+
+
 PEERS: dict[str, Reader] = {
     "webdataset": WebDataset(),
     "mosaic": Mosaic(),
     "litdata": LitData(),
     "litdata-windows": LitDataWindows(),
     "energon": Energon(),
+    "spdl": Spdl(),
+    "lance": Lance(),
 }
-READERS = {"ours": Ours(), "ours-stock": OursStock(), "plain": Plain(), "ceiling": Ceiling(), **PEERS}
+READERS = {"ours": Ours(), "ours-stock": OursStock(), "plain": Plain(), "ceiling": Ceiling(), "bare": Bare(), **PEERS}

@@ -27,7 +27,7 @@ from benchmarks.children import memory_of, processes
 from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
 from benchmarks.workloads import WORKLOADS, Blocks, Rows, Spans, make_source
-from loaders.stages import stage_seconds
+from loaders.commands.stages import stage_seconds
 from wds_tools.converting.commit import write_index
 from wds_tools.format.manifest import MANIFEST, Manifest, StoredFile, TableInfo, shard_path
 from wds_tools.storage import open_store
@@ -92,7 +92,7 @@ def profile(root: Path) -> Iterator[str]:
     """Where a batch's time and the loader's memory go."""
     for name, kind in WORKLOADS.items():
         make_source(workload := kind(folder := root / name), folder)
-        wds_tools.convert(workload.source, folder / "dest", **workload.options)
+        workload.convert(folder / "dest")
         dataset, rounds = loaders.ShardDataset(folder / "dest", batch_size=workload.batch_size), []
         loader = loaders.Loader(dataset)
         for _ in range(7):
@@ -101,9 +101,8 @@ def profile(root: Path) -> Iterator[str]:
             rounds.append(stage_seconds(dataset, None, 0.5) | {"Loader and consumer, on all cores": seconds})
         times = (f"{stage} {1000 * np.median([each[stage] for each in rounds]):.2f} ms" for stage in rounds[0])
         yield f"{name}, a batch: {', '.join(times)}"
-        slots = sum(slot.capacity for slot in dataset._pool.get().slots)
-        kept = sum(each.rows.size for each in dataset._reader._state.get().kept.values() if each)
-        yield f"{name}: {slots / 1e6:.0f} MB of batches, {kept / 1e6:.0f} MB of shared rows"
+        slots = sum(slot.capacity for slot in dataset.schedule.pool.get().slots)
+        yield f"{name}: {slots / 1e6:.0f} MB of batches"
         shutil.rmtree(folder)
 
 

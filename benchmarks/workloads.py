@@ -1,8 +1,9 @@
-"""The four workloads, at real shapes: each one's source, what peers store, and how a batch is finished."""
+"""The workloads, at real shapes: each one's source, what peers store, and how a batch is finished."""
 
 import io
 import json
 import random
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+import wds_tools
 
 Record = dict[str, Any]
 
@@ -29,6 +32,8 @@ def _stacked(arrays: list[Any], dtype: torch.dtype | None = None) -> torch.Tenso
     """One copy, into shared memory when in a worker, as torch's own collation does it."""
     tensors = [torch.as_tensor(array) for array in arrays]
     batch = _empty((len(tensors), *tensors[0].shape), dtype or tensors[0].dtype)
+    if batch.dtype == tensors[0].dtype and len(tensors) > 8:
+        return torch.stack(tensors, out=batch)  # quicker for many small tensors
     for place, tensor in zip(batch, tensors, strict=True):
         place.copy_(tensor)
     return batch
@@ -66,11 +71,50 @@ class Workload(torch.utils.data.Dataset[Record]):
     def make(self) -> None:
         raise NotImplementedError
 
+    def convert(self, dest: Path) -> None:
+        wds_tools.convert(self.source, dest, progress=False, **self.options)
+
     def record(self, number: int) -> Record:
         return self[number]
 
     def finish(self, records: list[Record]) -> Record:
         raise NotImplementedError
+
+
+class Small(Workload):
+    """Image latents of 16 KiB, packed in a few files. It is its own source for our converter."""
+
+    batch_size, count, per_file, shape = 256, 32_768, 4096, (4, 32, 32)
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._files: dict[int, Any] = {}
+
+    def make(self) -> None:
+        for part in range(self.count // self.per_file):
+            save_file({"latent": _noise(self.per_file, *self.shape)}, self.source / f"{part}.safetensors")
+
+    def convert(self, dest: Path) -> None:
+        wds_tools.convert(Small(self.source.parent), dest, progress=False)
+
+    def scan(self) -> Iterator[wds_tools.Entry]:
+        size = 4 * int(np.prod(self.shape))
+        return (wds_tools.Entry(id=str(number), size=size) for number in range(self.count))
+
+    def read(self, entries: Sequence[wds_tools.Entry]) -> Iterator[wds_tools.Clip]:
+        return (wds_tools.Clip(tensors=self[int(entry.id)]) for entry in entries)
+
+    def __getitem__(self, number: int) -> Record:
+        part, row = divmod(number, self.per_file)
+        if part not in self._files:
+            self._files[part] = safe_open(self.source / f"{part}.safetensors", "pt").get_slice("latent")
+        return {"latent": self._files[part][row]}
+
+    def record(self, number: int) -> Record:
+        return {"latent": _bits(self[number]["latent"])}
+
+    def finish(self, records: list[Record]) -> Record:
+        return {"latent": _stacked([record["latent"] for record in records])}
 
 
 class Blocks(Workload):
@@ -220,7 +264,7 @@ class Audio(Workload):
         return {"audio_tokens": _padded(waves, fill=-100)[0], "text_tokens": _padded(ids, fill=-100)[0]}
 
 
-WORKLOADS: dict[str, type[Workload]] = {"blocks": Blocks, "rows": Rows, "spans": Spans, "audio": Audio}
+WORKLOADS: dict[str, type[Workload]] = {"small": Small, "blocks": Blocks, "rows": Rows, "spans": Spans, "audio": Audio}
 
 
 def make_source(workload: Workload, root: Path) -> None:
