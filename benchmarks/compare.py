@@ -86,10 +86,15 @@ def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) 
         client.delete_object(Bucket="bench", Key=key)
 
 
+def jobs_for(root: Path, readers: list[str]) -> list[Job]:
+    workload = root.name
+    fitting = [reader for reader in readers if ONE_WORKLOAD.get(reader, workload) == workload]
+    return [{"root": str(root), "workload": workload, "reader": reader} for reader in fitting]
+
+
 def run_workload(root: Path, options: argparse.Namespace, endpoint: str) -> Measured:
     workload, large = root.name, root.name in ("rows", "spans")
-    readers = [each for each in options.readers if ONE_WORKLOAD.get(each, workload) == workload]
-    jobs = [{"root": str(root), "workload": workload, "reader": reader} for reader in readers]
+    jobs = jobs_for(root, options.readers)
     rounds = {condition: options.repeats * (condition in options.conditions) for condition in CONDITIONS}
     yield from writing(jobs, rounds["write"])
     warm = {"warm": 2 * rounds["warm"], "training": rounds["training"] * (workload in ("blocks", "rows"))}

@@ -24,6 +24,7 @@ from benchmarks.readers import READERS, Case
 from benchmarks.workloads import WORKLOADS
 
 PASS_SECONDS, STEPS = 1.0, 40
+GPU_STEP_SECONDS = 0.05  # long enough for any reader to get ahead
 _IMPORTS = {
     "mosaic": ["streaming"],
     "energon": ["megatron.energon"],
@@ -94,7 +95,7 @@ class Subject:
         root, self._reader = Path(job["root"]), READERS[job["reader"]]
         self._folder = root / (self._reader.stores_like or job["reader"])
         location = job.get("location", str(self._folder))
-        self._case = Case(WORKLOADS[job["workload"]](root), location, job.get("workers", 0), scratch)
+        self._case = Case(WORKLOADS[job["workload"]](root), location, job.get("workers", 0), scratch, job.get("device"))
 
     @cached_property
     def _loader(self) -> Iterable[Any]:
@@ -132,6 +133,48 @@ class Subject:
     def remote(self) -> Figures:
         started = time.perf_counter()
         return one_epoch(self._loader, started)
+
+    def _synchronize(self) -> None:
+        if self._case.pins:
+            torch.cuda.synchronize()
+
+    def _move(self, batch: dict[str, Any]) -> int:
+        """As a trainer does, and count the bytes. Ours are on the device already."""
+        tensors = [value for value in batch.values() if isinstance(value, torch.Tensor)]
+        for tensor in tensors:
+            if tensor.is_cpu and self._case.pins:
+                tensor = tensor.pin_memory()  # does nothing if the reader has pinned it
+            tensor.to(self._case.device, non_blocking=True)
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def onto_device(self) -> Figures:
+        """The rate of whole epochs; and how long the training thread spends on getting a batch that is ready."""
+        read_through(self._folder)
+        started, size = time.perf_counter(), 0
+        while time.perf_counter() - started < PASS_SECONDS:
+            size += sum(map(self._move, self._loader))
+        self._synchronize()
+        rate = size / (time.perf_counter() - started) / 1e6
+
+        batches, waits = chain.from_iterable(repeat(self._loader)), []
+        for _ in range(STEPS + 8):
+            asked = time.perf_counter()
+            self._move(next(batches))
+            waits.append(time.perf_counter() - asked)
+            time.sleep(GPU_STEP_SECONDS)
+        return {"rate": rate, "blocked": 1000 * float(np.mean(waits[8:]))}
+
+    def pinned_copy(self) -> Figures:
+        """A batch's worth of bytes, again and again from one pinned buffer."""
+        size = self._move(next(iter(self._loader)))
+        host = torch.ones(size, dtype=torch.uint8, pin_memory=self._case.pins)
+        target = torch.empty_like(host, device=self._case.device)
+        self._synchronize()
+        started = time.perf_counter()
+        for _ in range(STEPS):
+            target.copy_(host, non_blocking=True)
+        self._synchronize()
+        return {"rate": STEPS * size / (time.perf_counter() - started) / 1e6}
 
     @cached_property
     def _trainer(self) -> tuple[Any, Any, Iterator[Any]]:

@@ -32,14 +32,19 @@ class Case:
     location: str
     workers: int
     scratch: Path
+    device: str | None = None
 
     @property
     def remote(self) -> bool:
         return self.location.startswith("s3://")
 
     @property
+    def pins(self) -> bool:
+        return str(self.device).startswith("cuda")
+
+    @property
     def loader_options(self) -> dict[str, Any]:
-        return {"num_workers": self.workers, "persistent_workers": bool(self.workers)}
+        return {"num_workers": self.workers, "persistent_workers": bool(self.workers), "pin_memory": self.pins}
 
     @property
     def batching(self) -> dict[str, Any]:
@@ -70,9 +75,8 @@ class Ours(Reader):
         workload.convert(folder)
 
     def load(self, case: Case) -> Iterable[Any]:
-        return loaders.Loader(
-            loaders.ShardDataset(case.location, batch_size=case.workload.batch_size), num_workers=case.workers
-        )
+        dataset = loaders.ShardDataset(case.location, batch_size=case.workload.batch_size)
+        return loaders.Loader(dataset, num_workers=case.workers, device=case.device)
 
 
 class OursStock(Reader):

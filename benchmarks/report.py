@@ -2,76 +2,99 @@
 
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.readers import PEERS
 
 Results = list[dict[str, Any]]
-# Title, conditions, measure, digits, and whether more is better.
+Row = dict[str, list[float]]  # each reader's rounds
+
+
+class Table(NamedTuple):
+    title: str
+    conditions: tuple[str, ...]
+    measure: str
+    digits: int = 0
+    more_is_better: bool = False
+    by_workers: bool = False  # a row for each number of workers; otherwise each reader's best counts
+    unit: float = 1
+
+
+_REMOTE = ("s3", "s3+50ms")
+_BEST = Table("MB/s from a warm page cache, each reader at its best number of workers", ("warm",), "rate", 0, True)
 _TABLES = [
-    ("MB/s from a warm page cache", ["warm"], "rate", 0, True),
-    ("MB/s in a first epoch, from a cold disk and from S3", ["cold", "s3", "s3+50ms"], "rate", 0, True),
-    ("Seconds from opening to the first batch", ["s3", "s3+50ms"], "first", 2, False),
-    ("Peak MB of memory, all processes", ["warm"], "memory", 0, False),
-    ("Per cent of a training loop's time lost to loading", ["training"], "lost", 0, False),
-    ("Seconds to convert, until the data is on disk", ["write"], "seconds", 1, False),
-    ("Seconds until the converter returns", ["write"], "unsynced", 1, False),
-    ("kB stored for each example", ["write"], "stored", -3, False),
-    ("kB fetched for each example", ["s3+50ms"], "fetched", -3, False),
+    _BEST,
+    Table("MB/s from a warm page cache", ("warm",), "rate", more_is_better=True, by_workers=True),
+    Table("Seconds of processor time for each GB, without workers", ("warm",), "cpu", digits=2),
+    Table("MB/s in a first epoch, from a cold disk and from S3", ("cold", *_REMOTE), "rate", more_is_better=True),
+    Table("Seconds from opening to the first batch", _REMOTE, "first", digits=2),
+    Table("Peak MB of memory, all processes", ("warm",), "memory", by_workers=True),
+    Table("Per cent of a training loop's time lost to loading", ("training",), "lost", by_workers=True),
+    Table("Seconds to convert, until the data is on disk", ("write",), "seconds", digits=1),
+    Table("Seconds until the converter returns", ("write",), "unsynced", digits=1),
+    Table("kB stored for each example", ("write",), "stored", unit=1000),
+    Table("kB fetched for each example", ("s3+50ms",), "fetched", unit=1000),
 ]
 
 
-def _cell(values: list[float], digits: int) -> str:
-    """Digits of -3 mean thousands, which are counts of bytes and have no spread worth showing."""
-    if digits < 0:
-        return f"{median(values) / 1000:,.0f}"
-    text, spread = f"{median(values):,.{digits}f}", (max(values) - min(values)) / 2
-    return text if len(values) == 1 else f"{text} ±{spread:,.{digits}f}"
+def _rows(table: Table, results: Results) -> dict[str, Row]:
+    best = max if table.more_is_better else min
+    rows: dict[str, Row] = {}
+    for result in results:
+        if result["condition"] not in table.conditions or not result.get(table.measure):
+            continue
+        label = result["workload"]
+        if len(table.conditions) > 1:
+            label += f", {result['condition']}"
+        if table.by_workers:
+            label += f", {result['workers']} workers"
+        row = rows.setdefault(label, {})
+        rounds = [value / table.unit for value in result[table.measure]]
+        row[result["reader"]] = best(rounds, row.get(result["reader"], rounds), key=median)
+    return rows
+
+
+def _cell(rounds: list[float], digits: int) -> str:
+    middle = f"{median(rounds):,.{digits}f}"
+    spread = f"{(max(rounds) - min(rounds)) / 2:,.{digits}f}"
+    return f"{middle} ±{spread}" if spread.strip("0.") else middle
+
+
+def _against_best_peer(table: Table, row: Row) -> str:
+    peers = [median(rounds) for reader, rounds in row.items() if reader in PEERS]
+    if not peers or "ours" not in row or table.measure == "lost":
+        return ""
+    best = max(peers) if table.more_is_better else min(peers)
+    return f"{median(row['ours']) / best:.2f}×"
+
+
+def _markdown(table: Table, rows: dict[str, Row]) -> str:
+    readers = list(dict.fromkeys(reader for row in rows.values() for reader in row))
+    lines = [f"**{table.title}**", "", f"| | {' | '.join(readers)} | against the best peer |"]
+    lines.append("|---" + "|--:" * (len(readers) + 1) + "|")
+    for label, row in rows.items():
+        cells = [_cell(row[reader], table.digits) if reader in row else "" for reader in readers]
+        lines.append(f"| {label} | {' | '.join(cells)} | {_against_best_peer(table, row)} |")
+    return "\n".join(lines)
 
 
 def tables(results: Results) -> str:
-    parts = []
-    for title, conditions, measure, digits, more_is_better in _TABLES:
-        rows: dict[str, dict[str, list[float]]] = {}
-        for each in (each for each in results if each["condition"] in conditions and each.get(measure)):
-            label = [each["workload"], *[each["condition"]] * (len(conditions) > 1)]
-            label += [f"{each['workers']} workers"] if conditions[0] in ("warm", "training") else []
-            rows.setdefault(", ".join(label), {})[each["reader"]] = each[measure]
-        readers = list(dict.fromkeys(reader for row in rows.values() for reader in row))
-        lines = [f"| | {' | '.join(readers)} | against the best peer |", "|---" + "|--:" * (len(readers) + 1) + "|"]
-        for label, row in rows.items():
-            peers, ratio = [median(values) for reader, values in row.items() if reader in PEERS], ""
-            if peers and "ours" in row and measure != "lost":
-                ratio = f"{median(row['ours']) / (max if more_is_better else min)(peers):.2f}×"
-            cells = [_cell(row[reader], digits) if reader in row else "" for reader in readers]
-            lines.append(f"| {label} | {' | '.join(cells)} | {ratio} |")
-        parts += [f"**{title}**\n\n" + "\n".join(lines)] * bool(rows)
-    return "\n\n".join(parts)
+    return "\n\n".join(_markdown(table, rows) for table in _TABLES if (rows := _rows(table, results)))
 
 
 def chart(results: Results, path: Path) -> None:
     from matplotlib import pyplot
 
-    warm = [each for each in results if each["condition"] == "warm" and each.get("rate")]
-    workloads = list(dict.fromkeys(each["workload"] for each in warm))
-    figure, grid = pyplot.subplots(
-        2, len(workloads), figsize=(3.2 * len(workloads), 4.6), squeeze=False, layout="constrained"
-    )
-    for workers, row in zip((0, 2), grid, strict=True):
-        for workload, axes in zip(workloads, row, strict=True):
-            shown = (each for each in warm if (each["workload"], each["workers"]) == (workload, workers))
-            rates = {
-                each["reader"]: median(each["rate"]) / 1000
-                for each in shown
-                if each["reader"] in ("ours", "plain", *PEERS)
-            }
-            names = sorted(rates, key=rates.__getitem__)
-            colours = ["#d95f02" if name == "ours" else "#9aa5b1" for name in names]
-            bars = axes.barh(
-                [name.replace("ours", "wds-tools") for name in names], [rates[name] for name in names], color=colours
-            )
-            axes.bar_label(bars, fmt="%.1f", padding=2)
-            axes.set(title=f"{workload}, {workers} workers", xticks=[], xmargin=0.2)
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("GB/s of finished batches, from a warm page cache")
+    rows = _rows(_BEST, results)
+    figure, grid = pyplot.subplots(1, len(rows), figsize=(2.9 * len(rows), 3), squeeze=False, layout="constrained")
+    for (workload, row), axes in zip(rows.items(), grid[0], strict=True):
+        rates = {reader: median(rounds) / 1000 for reader, rounds in row.items() if reader in ("ours", "plain", *PEERS)}
+        readers = sorted(rates, key=rates.__getitem__)
+        names = [reader.replace("ours", "wds-tools") for reader in readers]
+        colours = ["#d95f02" if reader == "ours" else "#9aa5b1" for reader in readers]
+        bars = axes.barh(names, [rates[reader] for reader in readers], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=2)
+        axes.set(title=workload, xticks=[], xmargin=0.25)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("GB/s of finished batches from a warm page cache, each reader at its best number of workers")
     figure.savefig(path, dpi=100)

@@ -78,7 +78,7 @@ class AudioText:
         kept = clips[self.tokens(index, Examples(clips)) <= self.max_length]
         if len(kept) < len(clips):
             left_out = f"{len(clips) - len(kept):,} of {len(clips):,} examples"
-            warnings.warn(f"max_length={self.max_length} leaves out {left_out}.", stacklevel=4)
+            warnings.warn(f"max_length={self.max_length} leaves out {left_out}.", stacklevel=5)
         return Examples(kept)
 
     def _tokenize(self, text: str) -> Any:

@@ -28,7 +28,7 @@ def _column(table: Table, name: str) -> Any:
         warnings.warn(
             f"where names {name!r}, which is taken to be the metadata column. Write {theirs!r} for that, as clips() "
             f"does, or '__{name}__' for the dataset's own.",
-            stacklevel=2,
+            stacklevel=6,
         )
         return table.clip_column(theirs)
     unwrapped = name.removeprefix("__").removesuffix("__")
@@ -43,8 +43,9 @@ def select_clips(table: Table, where: Sequence[Any] | None) -> np.ndarray:
     if not where:
         return rows
     try:
-        names = dict.fromkeys(name for name, _, _ in _conditions(where))
-        columns = {name: _column(table, name) for name in names}
+        columns = {}
+        for name, _, _ in _conditions(where):
+            columns[name] = _column(table, name)
         row_name = free_name("row", columns)
         kept = pa.table(columns | {row_name: rows}).filter(pq.filters_to_expression(list(where)))
         return np.array(kept[row_name])
