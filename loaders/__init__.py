@@ -2,8 +2,7 @@
 
 from loaders import flow
 from loaders.dataset import ShardDataset
-from loaders.delivery.device import to_device
-from loaders.loader import Loader
+from loaders.loader import Loader, to_device
 from loaders.mix import Mix
 from loaders.planning.field import Field
 from loaders.recipes.audio_text import AudioText

@@ -66,6 +66,12 @@ def is_asked_by_skip_first_batches() -> bool:
     return asker.f_code.co_name == "skip_first_batches" and asker.f_globals.get("__name__") == _ACCELERATE_LOADERS
 
 
+def is_told_by_lightning() -> bool:
+    """Whether Lightning, which tells every loader of each epoch that it begins, is what called the caller."""
+    teller = sys._getframe(2)
+    return teller.f_code.co_name == "_set_sampler_epoch" and "lightning" in teller.f_globals.get("__name__", "")
+
+
 @cache
 def openmp_thread_setter() -> Callable[[int], object] | None:
     """OpenMP's setting is for one thread, whereas `torch.set_num_threads` would also reach the user's."""

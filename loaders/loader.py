@@ -1,7 +1,7 @@
 """Loader: a WebLoader that knows its length, its epoch and its position."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch.utils.data import IterableDataset
 
 from loaders import compat
 from loaders.batches import ALL_WORKERS, Batches
-from loaders.delivery.device import Destination, Device
+from loaders.delivery.device import Destination, Device, OnDevice
 from loaders.feed import Dropped, Feed
 from loaders.order.base import Cursor
-from loaders.schedules.position import FrameworkEpoch, Position
+from loaders.schedules.position import Position, TrainerEpoch
 from loaders.schedules.state import count_in, cursor_in, make_state, require_counted
 from wds_tools.units import require_integer
 
@@ -29,13 +29,16 @@ class _Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         require_integer("epoch", epoch, 0)
-        self._position.set_framework_epoch(int(epoch))
+        if compat.is_told_by_lightning():
+            self._position.follow_trainer(int(epoch))
+        else:
+            self._position.set_epoch(int(epoch))
 
 
 class _AsDataset(IterableDataset[Any]):
     """A whole Loader, for a framework that wraps a loader's dataset in a DataLoader of its own."""
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: Any) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
@@ -49,14 +52,30 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class Loader(wds.WebLoader):
-    """Iterates a ShardDataset or a Mix, an epoch a pass. Takes DataLoader's options; workers persist by default."""
+class _Skippable:
+    """What Accelerate's `skip_first_batches` asks of a loader, to build a DataLoader that passes its batches on."""
 
-    # Accelerate's skip_first_batches copies these to its own DataLoader, which then passes our batches on as they are.
     batch_size = None
     drop_last = False
     prefetch_factor = None
     collate_fn = staticmethod(_unchanged)
+    generator = torch.Generator()  # or that DataLoader would draw from the global one
+    _dataset: Batches
+
+    @property
+    def dataset(self) -> Any:
+        # Accelerate would iterate the bare dataset, without the loader's workers, stages, device and position.
+        if compat.is_asked_by_skip_first_batches():
+            return _AsDataset(self)
+        return self._dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Batches) -> None:
+        self._dataset = dataset
+
+
+class Loader(_Skippable, wds.WebLoader):
+    """Iterates a ShardDataset or a Mix, an epoch a pass. Takes DataLoader's options; workers persist by default."""
 
     def __init__(self, dataset: Batches, *, device: Device | None = None, **options: Any) -> None:
         if not isinstance(dataset, Batches):
@@ -70,7 +89,6 @@ class Loader(wds.WebLoader):
         self._position = Position(dataset.shared_epoch)
         self._destination = None if device is None else Destination(device)
         self.sampler = _Sampler(self._position)
-        self.generator = torch.Generator()  # likewise for Accelerate, which would draw from the global one
 
         # A stage or a collate function must see finished batches, which are then packed afterwards.
         is_staged = len(dataset.pipeline) > 1 or options.get("collate_fn") is not None
@@ -80,13 +98,6 @@ class Loader(wds.WebLoader):
         self._reads_parcels = parcel_pool is not None
         self._feed = Feed(dataset, parcel_pool, options)
         wds.DataPipeline.__init__(self, self._feed.data_loader)
-
-    @property
-    def dataset(self) -> Any:
-        # Accelerate would iterate the bare dataset, without this Loader's workers, stages, device and position.
-        if compat.is_asked_by_skip_first_batches():
-            return _AsDataset(self)
-        return self._dataset
 
     def __len__(self) -> int:
         if stage := compat.uncounted_stage(self):
@@ -106,15 +117,14 @@ class Loader(wds.WebLoader):
         require_integer("batches", batches, 0)
         schedule = self._dataset.schedule
         epoch, steps = divmod(int(batches), schedule.steps(Cursor()))
-        self._position.load(schedule.advance(Cursor(epoch), steps), FrameworkEpoch())
+        self._position.load(schedule.advance(Cursor(epoch), steps))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. It is JSON-safe, and the same on every rank."""
         require_counted(self._dataset, self)
         state = make_state(self._dataset.schedule, self._position.cursor)
-        number, lead = self._position.framework
-        if number is not None:
-            state |= {"framework_epoch": number, "framework_lead": lead}
+        if trainer_epoch := self._position.trainer_epoch:
+            state |= {"trainer_epoch": trainer_epoch.number, "epoch_at_trainer_epoch": trainer_epoch.own}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -125,10 +135,10 @@ class Loader(wds.WebLoader):
             raise ValueError("This is one worker's state, from a StatefulDataLoader. Load it into one of those.")
         if not cursor.consumed:  # an epoch that has not begun need not stay on the revision of the one before
             cursor = Cursor(cursor.epoch)
-        framework = FrameworkEpoch()
-        if "framework_epoch" in state:
-            framework = FrameworkEpoch(count_in(state, "framework_epoch"), count_in(state, "framework_lead"))
-        self._position.load(cursor, framework)
+        trainer_epoch = None
+        if "trainer_epoch" in state:
+            trainer_epoch = TrainerEpoch(count_in(state, "trainer_epoch"), count_in(state, "epoch_at_trainer_epoch"))
+        self._position.load(cursor, trainer_epoch)
 
     def iterator1(self) -> Iterator[Any]:
         """One pass. webdataset calls it again for each repetition."""
@@ -186,3 +196,29 @@ class Loader(wds.WebLoader):
 def _through(stages: list[Any], source: Any) -> Iterator[Any]:
     """Without stages there is no pipeline, whose own loop would keep each batch until the next one has come."""
     return iter(wds.DataPipeline(source, *stages)) if stages else iter(source())
+
+
+class _LoaderOnDevice(_Skippable, OnDevice):
+    """Frameworks find the Loader's epoch and state through it."""
+
+    def __init__(self, loader: Loader, destination: Destination) -> None:
+        super().__init__(loader, destination)
+        self.dataset = loader.dataset
+        self.sampler = loader.sampler
+        self.set_epoch = loader.set_epoch
+        self.seek = loader.seek
+        is_counted = not compat.uncounted_stage(loader) and not compat.uncounted_stage(loader.dataset)
+        if is_counted:  # Lightning would call them if they were there
+            self.state_dict = loader.state_dict
+            self.load_state_dict = loader.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        """The Loader moves them itself, or the batches that are copied ahead would count as delivered."""
+        return iter(self._batches.iterate_onto(self._destination))
+
+
+def to_device(batches: Iterable[Any], device: Device) -> Iterable[Any]:
+    """`batches` with every tensor on `device`. On CUDA the next batches are copied while this one is in use."""
+    if isinstance(batches, Loader):
+        return _LoaderOnDevice(batches, Destination(device))
+    return OnDevice(batches, Destination(device))

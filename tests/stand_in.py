@@ -42,7 +42,7 @@ class LateLink:
         self.threads.add(threading.current_thread())
         self.pinned[address] = size
         self.pins += 1
-        return lambda: self.pinned.pop(address)
+        return lambda: self.threads.add(threading.current_thread()) or self.pinned.pop(address)
 
     def send(self, buffer):
         assert all(transfer.is_intact() for transfer in self.under_way()), "a buffer was reused during its transfer"

@@ -1,6 +1,7 @@
 """Each use of another library's private names. A failure here says what an upgrade of that library has changed."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,3 +62,14 @@ def test_accelerates_loaders_are_told_by_the_names_of_their_frames():
     stock = Loader(Asking(), batch_size=None)
     assert list(Accelerator(cpu=True).prepare(stock)) == [True] and not any(Loader.asked)
     assert list(skip_first_batches(stock, 0)) == [False] and any(Loader.asked)
+
+
+@pytest.mark.integration
+def test_lightning_sets_epochs_from_a_function_named_set_sampler_epoch():
+    from lightning.fabric.utilities.data import _set_sampler_epoch
+
+    told = []
+    sampler = SimpleNamespace(set_epoch=lambda epoch: told.append(compat.is_told_by_lightning()))
+    _set_sampler_epoch(SimpleNamespace(sampler=sampler), 0)
+    sampler.set_epoch(0)
+    assert told == [True, False]

@@ -8,7 +8,7 @@ import builders
 import pytest
 import torch
 import webdataset as wds
-from judges import convert, copy_of, flip_tensor, keys, same, same_batches
+from judges import convert, copy_of, eventually, flip_tensor, keys, same, same_batches
 from stand_in import LateLink
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -174,3 +174,12 @@ def test_cuda_memory_is_not_reused_while_the_users_stream_lags(rows):
             busy @ busy
         sums.append(batch["vae_latent"].view(torch.int32).sum())
     assert [each.item() for each in sums] == [row["vae_latent"].view(torch.int32).sum().item() for row in rows.rows]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_slots_that_other_threads_give_up_are_unpinned_by_the_training_thread(tmp_path, links, workers):
+    made = builders.rows(tmp_path, 30, change=lambda i: {"vae_latent": torch.ones(9000 + 2000 * i)})
+    dataset = loaders.ShardDataset(convert(made), loaders.TensorRows(4), shuffle=False)
+    loader = loaders.Loader(dataset, device="cpu", num_workers=workers, persistent_workers=False)
+    eventually(lambda: list(loader) and len(links[0].pinned) < links[0].pins)
+    assert links[0].threads == {threading.current_thread()}

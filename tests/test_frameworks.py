@@ -87,6 +87,40 @@ def test_lightning_resumes_from_each_checkpoint_as_if_it_had_not_stopped(rows, t
         assert train(resume=step) == want[step:], step
 
 
+def chosen(loader):
+    loader.set_epoch(5)
+    return loader
+
+
+def loaded(loader):
+    loader.seek(3 * len(loader))
+    return loader
+
+
+def used(loader):
+    list(loader)
+    return loader
+
+
+@pytest.mark.parametrize(
+    "prepare, epochs", [(chosen, [5, 6]), (loaded, [3, 4]), (used, [1, 2]), (lambda each: each.repeat(2), [0, 1, 2, 3])]
+)
+def test_lightning_never_takes_a_loader_back_to_an_earlier_epoch(rows, tmp_path, prepare, epochs):
+    loader = prepare(loaders.Loader(sixes(rows)))
+    want = [batch for epoch, batch in by_hand(sixes(rows), 7) if epoch in epochs]
+    assert [batch for _, batch in fit(tmp_path, lambda: loader, max_epochs=2)] == want
+
+
+def test_a_loader_behind_to_device_resumes_from_an_epoch_that_was_chosen(rows, tmp_path):
+    def train(**how):
+        make_loader = lambda: loaders.to_device(chosen(loaders.Loader(sixes(rows))), "cpu")  # noqa: E731
+        return [batch for _, batch in fit(tmp_path, make_loader, max_epochs=3, limit_train_batches=2, **how)]
+
+    want = [batch for epoch, batch in by_hand(sixes(rows), 8, 2) if epoch >= 5]
+    assert train(save={"every_n_train_steps": 1}) == want
+    assert [train(resume=step) for step in (2, 3)] == [want[2:], want[3:]]
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_accelerate_skips_exactly_the_first_batches_and_keeps_the_loaders_stages_and_position(rows, workers):
     from accelerate import Accelerator

@@ -1,4 +1,5 @@
 import json
+from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 from types import SimpleNamespace
@@ -152,6 +153,11 @@ CHANGED = np.where(LONG == 2500, -1, LONG)
 NAMES, OTHER_NAMES = LONG.astype(str), CHANGED.astype(str)
 
 
+class Holder:
+    def __init__(self, held):
+        self.held, self.itself = held, self
+
+
 def carrying(load):
     return {"recipe": Carrying(load=load)}
 
@@ -172,6 +178,7 @@ def without(names):
         (without(pa.array(["r1", "r2"])), without({"r2", "r1"})),
         ({"where": [("fps", "==", 24), ("steps", ">", 0)]}, {"where": [("steps", ">", 0), ("fps", "=", 24.0)]}),
         ({}, {"even": True}),
+        (carrying(Holder(LONG)), carrying(Holder(LONG.copy()))),
     ],
 )
 def test_settings_with_equal_values_are_one_run_however_they_are_written(rows, before, after):
@@ -192,6 +199,8 @@ def test_settings_with_equal_values_are_one_run_however_they_are_written(rows, b
         (carrying(LONG + (1 << 60)), carrying(CHANGED + (1 << 60))),
         (carrying(["a, b"]), carrying(["a", "b"])),
         (carrying("1"), carrying(1)),
+        (carrying(Holder(deque([LONG]))), carrying(Holder(deque([CHANGED])))),
+        (carrying(torch.eye(2).to_sparse()), carrying(torch.ones(2, 2).to_sparse())),
         (without(NAMES), without(OTHER_NAMES)),
     ],
 )
@@ -209,16 +218,18 @@ def test_a_state_names_its_order(rows):
         resumed(dataset(rows), state | {"order": "plain 2"})
 
 
-def test_a_new_trainer_counts_its_epochs_on_from_a_loaded_position(rows):
-    def epoch(number):
-        opened = dataset(rows)
-        opened.set_epoch(number)
-        return keys(opened)
+def test_a_loaded_position_is_kept_only_while_every_set_epoch_names_its_epoch(rows):
+    for epochs, left in [((1, 1), 17), ((0, 1), 21)]:
+        loader = loaders.Loader(opened := dataset(rows))
+        loader.seek(len(loader) + 1)
+        for epoch in epochs:
+            opened.set_epoch(epoch)
+        assert len(keys(loader)) == left
 
-    loader = loaders.Loader(dataset(rows))
-    loader.seek(3 * len(loader) + 1)
-    loader.sampler.set_epoch(0)
-    assert keys(islice(loader, 5)) == epoch(3)[4:]
-    loader = resumed(dataset(rows), saved(loader))
-    loader.sampler.set_epoch(1)
-    assert keys(loader) == epoch(4)
+
+def test_the_sampler_sets_any_epoch(rows):
+    loader, other = loaders.Loader(dataset(rows)), loaders.Loader(dataset(rows))
+    for epoch in (3, 1, 1):
+        loader.sampler.set_epoch(epoch)
+        other.set_epoch(epoch)
+        assert keys(loader) == keys(other)

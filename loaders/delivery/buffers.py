@@ -8,8 +8,10 @@ import mmap
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +30,28 @@ def slot_of(tensor: torch.Tensor) -> "Slot | None":
     return _slots.get(tensor.untyped_storage().data_ptr())
 
 
-def _unpin(undo: Callable[[], None], memory: memoryview, pid: int) -> None:
-    """`memory` is only passed so that it stays mapped until now."""
-    if os.getpid() == pid:  # a forked child has no use of the device
-        undo()
+class _Pinning(NamedTuple):
+    undo: Callable[[], None]
+    memory: memoryview  # so that it stays mapped until it is unpinned
+    pid: int
+    thread: threading.Thread
+
+
+_dropped_pinnings: deque[_Pinning] = deque()
+
+
+def _drop(pinning: _Pinning) -> None:
+    """A reading thread may be what drops a slot, but only the training thread may call the device."""
+    _dropped_pinnings.append(pinning)
+    if threading.current_thread() is pinning.thread:
+        unpin_dropped_slots()
+
+
+def unpin_dropped_slots() -> None:
+    with suppress(IndexError):
+        while pinning := _dropped_pinnings.popleft():
+            if pinning.pid == os.getpid():  # a forked child has no use of the device
+                pinning.undo()
 
 
 class Slot:
@@ -66,7 +86,8 @@ class Slot:
         """Pin the memory where it lies, for as long as the slot lives."""
         if not self._is_pinned:
             undo = pin(self._address, self.capacity)
-            weakref.finalize(self, _unpin, undo, self._memory, os.getpid()).atexit = False
+            pinning = _Pinning(undo, self._memory, os.getpid(), threading.current_thread())
+            weakref.finalize(self, _drop, pinning).atexit = False
             self._is_pinned = True
 
     def retire(self) -> None:

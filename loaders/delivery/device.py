@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from loaders.delivery.buffers import BufferPool, pinnable_slot, slot_of
+from loaders.delivery.buffers import BufferPool, pinnable_slot, slot_of, unpin_dropped_slots
 from loaders.delivery.cuda import CudaLink, CudaTransfer
 from loaders.delivery.nested import map_nested
 from loaders.delivery.parcels import Parcel, pack, unpack
@@ -63,6 +63,7 @@ class _Transfers:
 
     def send(self, parcel: Parcel) -> tuple[CudaTransfer, Any]:
         self._let_go_of_ended()
+        unpin_dropped_slots()
         if len(self._under_way) >= _MAX_TRANSFERS:
             self._wait_for_oldest()
         slot = slot_of(parcel.buffer)
@@ -87,6 +88,7 @@ class _Transfers:
     def wait_for_all(self) -> None:
         while self._under_way:
             self._wait_for_oldest()
+        unpin_dropped_slots()
 
 
 class Destination:
@@ -126,16 +128,15 @@ def _make_link(device: torch.device) -> CudaLink:
     return LINKS[device.type](device)
 
 
-class _OnDevice:
+class OnDevice:
+    """Any iterable of batches, moved."""
+
     def __init__(self, batches: Any, destination: Destination) -> None:
         self._batches = batches
         self._destination = destination
         self._iterator: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        # A Loader moves them itself, or the batches that are copied ahead would count as delivered.
-        if hasattr(self._batches, "iterate_onto"):
-            return iter(self._batches.iterate_onto(self._destination))
         return self._destination.deliver(self._batches)
 
     def __next__(self) -> Any:
@@ -145,8 +146,3 @@ class _OnDevice:
 
     def __len__(self) -> int:
         return len(self._batches)
-
-
-def to_device(batches: Iterable[Any], device: Device) -> Iterable[Any]:
-    """`batches` with every tensor on `device`. On CUDA the next batches are copied while this one is in use."""
-    return _OnDevice(batches, Destination(device))

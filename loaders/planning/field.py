@@ -31,6 +31,9 @@ class Field:
     optional: bool = False
     decode: Callable[[memoryview, str], Any] | None = None
 
+    def __post_init__(self) -> None:
+        self.pad_to = self.pad_to or {}
+
 
 def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:
     """The field's rows, once each is known to be a row of its table."""

@@ -11,6 +11,8 @@ from wds_tools.format.tensors import TensorType
 from wds_tools.format.timing import TimeAxis
 from wds_tools.table import Table, distinct
 
+_NO_END = 1 << 62
+
 
 class Windows(NamedTuple):
     """Arrays with a value for each example. Steps are the main tensor's, and items are along this tensor's axis."""
@@ -46,10 +48,10 @@ def _items_at(pace: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _for_each_example(step: Any, count: int) -> np.ndarray:
-    if np.ndim(step) == 0:
-        return np.full(count, int(step))
     steps = np.asarray(step)
-    if steps.shape != (count,) or steps.dtype.kind not in "iu":
+    if steps.size == 1:
+        return np.full(count, min(int(steps.item()), _NO_END))
+    if steps.shape != (count,) or steps.dtype.kind not in "biu":
         raise ValueError(f"start and stop must be a whole number, or one for each of {count} rows, got {step!r:.200}.")
     return steps.astype(np.int64)
 

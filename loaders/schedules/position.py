@@ -6,11 +6,11 @@ from loaders.order.base import Cursor
 from loaders.schedules.shared_epoch import SharedEpoch
 
 
-class FrameworkEpoch(NamedTuple):
-    """What a framework such as Lightning last called the epoch. A state keeps it."""
+class TrainerEpoch(NamedTuple):
+    """The epoch that Lightning last began, and the Loader's epoch at that time. A state keeps both."""
 
-    number: int | None = None
-    lead: int = 0  # how far the Loader's own count is ahead of that
+    number: int
+    own: int
 
 
 class Position:
@@ -22,9 +22,10 @@ class Position:
         # A Loader that is made anew each epoch goes on from the one before it.
         self._cursor = Cursor(shared.epoch + shared.loader_has_finished)
         self._was_loaded = False  # whether the next pass goes on from the cursor, and not from its epoch's start
+        self._was_chosen = shared.is_announced  # whether `set_epoch` put it there, and no pass has begun since
         self._has_finished = False  # whether the epoch's last batch has been delivered
         self._moves = 0
-        self.framework = FrameworkEpoch()
+        self.trainer_epoch: TrainerEpoch | None = None
 
     @property
     def cursor(self) -> Cursor:
@@ -37,23 +38,33 @@ class Position:
         # Loops call this at their top, also after a resume, so a loaded position in that same epoch is kept.
         if not (self._was_loaded and epoch == self._cursor.epoch):
             self._move_to(Cursor(epoch))
+            self._was_chosen = True
 
-    def set_framework_epoch(self, epoch: int) -> None:
-        """Like `set_epoch`, but it keeps a loaded position unless the framework has gone on to a later epoch."""
-        self._follow_dataset()
-        last, lead = self.framework
-        keeps_position = self._was_loaded and epoch == last
-        if self._was_loaded and (last is None or epoch < last):
-            # A new Trainer counts from 0, though the Loader was given a later position.
-            lead = max(self._cursor.epoch - epoch, 0)
-            keeps_position = self._cursor.epoch >= epoch
-        self.framework = FrameworkEpoch(epoch, lead)
-        if not keeps_position:
-            self._move_to(Cursor(epoch + lead))
+    def follow_trainer(self, number: int) -> None:
+        """Lightning begins its epoch `number`. The Loader keeps step, but never goes back to data that it has given.
 
-    def load(self, cursor: Cursor, framework: FrameworkEpoch) -> None:
+        So its own count may run ahead: after an earlier Trainer, a chosen epoch, or a stage that repeats.
+        """
         self._follow_dataset()
-        self.framework = framework
+        last, cursor = self.trainer_epoch, self._cursor
+        if last and number == last.number:  # a resume within the epoch, or another validation
+            if not self._was_loaded and not self._was_chosen:
+                self._move_to(Cursor(last.own))
+            return
+        if self._was_chosen:
+            own = cursor.epoch
+        elif last and number > last.number:
+            first_unused = cursor.epoch + (cursor.consumed > 0)
+            own = max(last.own + number - last.number, first_unused)
+        else:  # a new Trainer
+            own = max(number, cursor.epoch + self._has_finished)
+        self.trainer_epoch = TrainerEpoch(number, own)
+        if own != cursor.epoch:
+            self._move_to(Cursor(own))
+
+    def load(self, cursor: Cursor, trainer_epoch: TrainerEpoch | None = None) -> None:
+        self._follow_dataset()
+        self.trainer_epoch = trainer_epoch
         self._move_to(cursor)
         self._was_loaded = True
 
@@ -84,12 +95,16 @@ class Position:
 
     def _follow_dataset(self) -> None:
         if self._announcements_heard != self._shared.announcements:
+            missed_another_epoch = self._announcements_heard < self._shared.announcements_of_other_epochs
+            if missed_another_epoch:
+                self._was_loaded = False
             self._announcements_heard = self._shared.announcements
             self.set_epoch(self._shared.announced_epoch)
 
     def _move_to(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._was_loaded = False
+        self._was_chosen = False
         self._has_finished = False
         self._moves += 1
         self._shared.move_to(cursor.epoch)

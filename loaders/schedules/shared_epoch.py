@@ -50,19 +50,25 @@ class SharedEpoch:
     def __init__(self) -> None:
         self.epoch = 0
         self.announcements = 0
+        self.announcements_of_other_epochs = 0  # how many had been made when the announced epoch last changed
         self.announced_epoch = 0
+        self.is_announced = False  # whether nothing has moved the epoch since
         self.loader_has_begun = False  # whether the last Loader to use the dataset is past its epoch's start
         self.loader_has_finished = False  # whether it has delivered its epoch's last batch
         self._for_workers = SharedNumbers(1)
         self._last_stock_pass = SharedNumbers(2)  # its epoch + 1, or 0 if there has been none; and its workers
 
     def announce(self, epoch: int) -> None:
+        if epoch != self.announced_epoch:
+            self.announcements_of_other_epochs = self.announcements
         self.announcements += 1
         self.announced_epoch = epoch
         self.move_to(epoch)
+        self.is_announced = True
 
     def move_to(self, epoch: int) -> None:
         self.epoch = epoch
+        self.is_announced = False
         self.loader_has_begun = False
         self.loader_has_finished = False
         self._for_workers.post(epoch)

@@ -6,17 +6,19 @@ A state describes its run with this text. Changing how anything is spelled would
 import argparse
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
 LONGEST_TEXT = 400
 _MOST_NUMBERS_SHOWN = 16
-_MAX_DEPTH = 32
+_MAX_DEPTH = 32  # what lies deeper is not compared
+_Within = tuple[int, ...]
 _NUMBER_TYPES = (int, float, np.bool_, np.integer, np.floating)
 
 
@@ -29,7 +31,7 @@ def shortened(text: str) -> str:
 
 def spell(value: Any) -> str:
     """Lists, tuples, arrays and tensors with the same values are spelled alike. Functions are not told apart."""
-    return shortened(_spell(value, 0))
+    return shortened(_spell(value, ()))
 
 
 def spell_where(where: Iterable[Any]) -> str:
@@ -44,7 +46,7 @@ def _spell_conditions(conditions: Iterable[Any]) -> str:
             parts.append(_spell_conditions(condition))
             continue
         column, operator, value = condition
-        shown = _spell_members(_as_python(value), 0) if operator in ("in", "not in") else _spell(value, 0)
+        shown = _spell_members(_as_python(value), ()) if operator in ("in", "not in") else _spell(value, ())
         parts.append(f"{column} {'=' if operator == '==' else operator} {shown}")
     return f"[{', '.join(sorted(parts))}]"
 
@@ -53,6 +55,8 @@ def _as_python(value: Any) -> Any:
     """The values of an array, a tensor or a scalar of NumPy, torch, Arrow or pandas."""
     if isinstance(value, type):
         return value
+    if isinstance(value, torch.Tensor):
+        return list(value.shape) if value.is_meta else value.to_dense().tolist()
     for method in ("to_pylist", "as_py", "tolist"):
         if hasattr(value, method):
             return getattr(value, method)()
@@ -61,49 +65,48 @@ def _as_python(value: Any) -> Any:
     return value
 
 
-def _spell(value: Any, depth: int) -> str:
-    if depth > _MAX_DEPTH:
-        raise ValueError(
-            f"A setting is nested more than {_MAX_DEPTH} deep, or contains itself, so no state can describe it. "
-            "Begin the name of that field of the recipe with an underscore."
-        )
+def _spell(value: Any, within: _Within) -> str:
+    """`within` has the ids of what contains `value`."""
+    if id(value) in within or len(within) > _MAX_DEPTH:
+        return "<itself>"
+    inside = (*within, id(value))
     if isinstance(value, str) and not isinstance(value, Enum):
         return repr(str(value))
     if hasattr(value, "plan") and not isinstance(value, type):
-        return _spell_object(value, depth)
+        return _spell_object(value, inside)
     if callable(value):
         return "<function>"
     value = _as_python(value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if isinstance(value, numbers.Number | Enum):
+    if isinstance(value, numbers.Number | Enum | bytes | bytearray):
         return str(value)
-    if isinstance(value, list | tuple | range):
-        return _spell_sequence(value, depth)
-    if isinstance(value, set | frozenset):
-        return _spell_members(value, depth)
+    if isinstance(value, Sequence):
+        return _spell_sequence(value, inside)
+    if isinstance(value, Set):
+        return _spell_members(value, inside)
     if isinstance(value, Mapping):
-        pairs = (f"{_spell(key, depth + 1)}: {_spell(item, depth + 1)}" for key, item in value.items())
+        pairs = (f"{_spell(key, inside)}: {_spell(item, inside)}" for key, item in value.items())
         return f"{{{', '.join(sorted(pairs))}}}"
-    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
-        return _spell_object(value, depth)
     text = str(value)
-    has_only_an_address = " at 0x" in text
-    return "<object>" if has_only_an_address else text
+    hides_values = " at 0x" in text or "..." in text or "array(" in text or "tensor(" in text
+    if hides_values or dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
+        return _spell_object(value, inside)
+    return text
 
 
-def _spell_sequence(items: Any, depth: int) -> str:
+def _spell_sequence(items: Any, within: _Within) -> str:
     if len(items) > _MOST_NUMBERS_SHOWN and all(issubclass(each, _NUMBER_TYPES) for each in set(map(type, items))):
         # Hashed as an array, because spelling millions of numbers one by one takes seconds.
         floats = np.array(items, np.float64)
         is_exact = not (np.abs(floats[np.isfinite(floats)]) >= 1 << 53).any()
         if is_exact:
             return f"[{len(items)} numbers, hash {xxhash.xxh3_64_hexdigest((floats + 0.0).tobytes())}]"
-    return f"[{', '.join(_spell(item, depth + 1) for item in items)}]"
+    return f"[{', '.join(_spell(item, within) for item in items)}]"
 
 
-def _spell_members(members: Iterable[Any], depth: int) -> str:
-    return f"{{{', '.join(sorted({_spell(member, depth + 1) for member in members}))}}}"
+def _spell_members(members: Iterable[Any], within: _Within) -> str:
+    return f"{{{', '.join(sorted({_spell(member, within) for member in members}))}}}"
 
 
 def _defaults(value: Any) -> dict[str, Any]:
@@ -121,14 +124,14 @@ def _attribute_names(value: Any) -> list[str]:
     return [*getattr(value, "_fields", ()), *slots, *getattr(value, "__dict__", ())]
 
 
-def _spell_object(value: Any, depth: int) -> str:
+def _spell_object(value: Any, within: _Within) -> str:
     """Private fields are left out. So are defaults, so that a recipe can gain an option without orphaning states."""
     defaults = _defaults(value)
     settings = []
     for name in sorted(_attribute_names(value)):
         if name.startswith("_") or not hasattr(value, name):
             continue
-        text = _spell(getattr(value, name), depth + 1)
-        if name not in defaults or text != _spell(defaults[name], depth + 1):
+        text = _spell(getattr(value, name), within)
+        if name not in defaults or text != _spell(defaults[name], within):
             settings.append(f"{name}={text}")
     return f"{type(value).__name__}({', '.join(settings)})"
