@@ -6,13 +6,23 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from wds_tools.errors import DataError
+from wds_tools.units import printable
 
 __all__ = ["main"]
 
 Options = dict[str, Any]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it may repeat a file's name that the shell filled in
+
+
+def _show(text: object, *, file: Any = None) -> None:
+    print(printable(str(text), keep="\n"), file=file, flush=True)
 
 
 def _convert(options: Options) -> object:
@@ -35,7 +45,7 @@ def _validate(options: Options) -> object:
         report = validate(**options)
     except InvalidError as invalid:
         report = invalid.report
-    print(json.dumps(report.to_json(), indent=1) if as_json else report)
+    _show(json.dumps(report.to_json(), indent=1) if as_json else report)
     return 0 if report.ok else 1
 
 
@@ -72,12 +82,18 @@ def _from_loaders(name: str) -> Callable[[Options], object]:
 
 def _add_layout_options(parser: argparse.ArgumentParser) -> None:
     from wds_tools.sources import LAYOUTS, flag, options_of
+    from wds_tools.sources.base import Layout
 
     parser.add_argument("--layout", metavar="NAME", help=f"{', '.join(LAYOUTS)} (default: detected)")
+    common = options_of(Layout)  # type: ignore[type-abstract]
+    for name, field in common.items():
+        parser.add_argument(flag(name), metavar=field.metadata["metavar"], help=field.metadata["about"])
     added = set()
     for layout, source in LAYOUTS.items():
         group = parser.add_argument_group(f"options of {layout}")
         for name, field in options_of(source).items():
+            if name in common:
+                continue
             if name in added:
                 group.description = f"also {flag(name)}, as above"
                 continue
@@ -96,7 +112,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         return {"description": about, "epilog": f"example:\n  shardify {example}", **shape}
 
     about = "Turn latents into WebDataset shards, and check them. A location is a path or a URL."
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "shardify", **settings(f"{about}\nExit 0: fine. 1: the data or the store is at fault. 2: the call is.", "demo")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -140,6 +156,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="use sizes and the index only")
     add("--values", action="store_true", help="also find NaN, Inf, all-zero tensors and odd shapes")
     add("--against", metavar="SOURCE", help="also prove that every tensor equals the source's")
+    add("--encoding", metavar="NAME", help="of the source's text files (default: the one it was converted with)")
     add("--workers", type=int, metavar="N", help="processes (default: one a core)")
     add("--json", action="store_true", help="print the report as JSON")
 
@@ -195,12 +212,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         result = options.pop("run")(options)
         if not isinstance(result, int):
-            print(result, flush=True)
+            _show(result)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DataError, OSError, ValueError) as error:
-        print(f"shardify: {error}", file=sys.stderr)
+        _show(f"shardify: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         print("shardify: stopped. Run the same command again to go on.", file=sys.stderr)

@@ -52,6 +52,13 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
     def __bool__(self) -> bool:
         return True
 
+    def decode(self, *handlers: Any, **options: Any) -> Any:
+        """webdataset's stage, which takes single samples of bytes. Batches are already decoded."""
+        raise ValueError(
+            "decode() is not needed here: text, numbers, JSON and arrays arrive decoded, as a list for each batch. "
+            "Images stay bytes. Decode those with .map(function), which is called with each batch."
+        )
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, for every loader of this dataset. It reaches running workers too."""
         require_integer("epoch", epoch, 0)

@@ -92,8 +92,8 @@ def test_what_changed_since_an_unfinished_run_is_noticed(tmp_path, written, chan
 KILLED_MIDWAY = """
 import os, signal, sys, time, shardify
 from wds_tools.format.shard_writer import ShardWriter
-from wds_tools.storage import s3
-s3._PART_BYTES, finish, parent = 5 << 20, ShardWriter.finish, os.getpid()
+from wds_tools.storage import s3_upload
+s3_upload.PART_BYTES, finish, parent = 5 << 20, ShardWriter.finish, os.getpid()
 def dying(self, path):
     if path.endswith("000002.tar"):
         time.sleep(0.3)

@@ -79,28 +79,10 @@ def test_a_manifest_as_people_save_it_gives_the_same_shards(table, form):
     assert hashes(convert(table), "*.tar") == clean
 
 
-def test_a_code_page_that_cannot_be_told_is_refused(table):
+def test_another_code_page_is_read_by_its_name(table):
     table.manifest.write_bytes(table.manifest.read_text("utf-8").replace("vidéo", "猫の動画").encode("cp932"))
-    assert "line 2: this is not UTF-8" in run("convert", table.source, table.root / "d", status=1)
-
-
-@pytest.mark.parametrize(
-    "line, message",
-    [
-        ("5,gone.safetensors,0,a,b,[1]", "no file gone.safetensors"),
-        ("5,parts/1.safetensors,4,a,b,[1]", "has 4 rows"),
-        ("5,parts/1.safetensors,0,a,b,[5]", "there are 5 captions"),
-        ("5.000,parts/1.safetensors,0,a,b,[1]", "global_idx must be a whole number"),
-        ("5,parts/1.safetensors,0,a,b,[1,2]", "7 cells"),
-    ],
-)
-def test_a_bad_line_is_named_in_the_scan_and_can_be_skipped(table, line, message):
-    clean = hashes(convert(table, "clean"), "*.tar")
-    table.manifest.write_text(table.manifest.read_text("utf-8") + line, "utf-8")
-    output = run("convert", table.source, table.root / "d", status=1)
-    assert "manifest.csv, line 14" in output and message in output and not (table.root / "d").exists()
-    assert message in run("convert", table.source, table.root / "d", "--skip-bad")
-    assert hashes(table.root / "d", "*.tar") == clean
+    run("convert", table.source, table.root / "d", "--encoding", "cp932")
+    assert "猫の動画" in str(wds_tools.open_dataset(table.root / "d").clips().to_pylist())
 
 
 def test_files_that_disagree_on_statistics_or_captions_are_refused(table):

@@ -7,7 +7,6 @@ import sys
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-import botocore.auth
 import builders
 import pytest
 from judges import convert, eventually, hashes, in_order, keys, run, same_batches
@@ -15,7 +14,7 @@ from judges import convert, eventually, hashes, in_order, keys, run, same_batche
 import loaders
 import wds_tools
 from benchmarks.servers import KEY, SECRET, free_port, s3_client
-from wds_tools.storage import open_store, retry, s3
+from wds_tools.storage import open_store, retry, s3, s3_upload
 
 QUICK = {"timeout_seconds": 0.4, "retry_seconds": 20}
 needs_minio = pytest.mark.skipif(not shutil.which("minio"), reason="moto does not check signatures")
@@ -65,13 +64,10 @@ def test_a_store_that_is_away_for_30_seconds_is_waited_for(rows, remote, proxy, 
         def wait(self, seconds):
             self.now += seconds
 
-        def is_set(self):
-            return False
-
     store, clock = open_store(remote), Clock()
     store.size("README.md")  # it has answered once
     monkeypatch.setattr(retry, "time", clock)
-    monkeypatch.setattr(retry._thread, "cancelled", clock, raising=False)
+    monkeypatch.setattr(retry, "stop_event", lambda: clock)
     proxy.choose = lambda *_: "reset" if clock.now < 30 else None
     assert store.read("README.md") == (rows.dest / "README.md").read_bytes()
     proxy.choose = lambda *_: 503
@@ -158,7 +154,7 @@ def test_two_fields_of_one_large_tensor_share_a_request(bucket, proxy):
 
 
 def test_uploads_are_retried_and_a_failed_one_publishes_nothing(proxy, bucket, endpoint, monkeypatch):
-    monkeypatch.setattr(s3, "_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_upload, "PART_BYTES", 5 << 20)
     store, data, left = open_store(bucket), bytes(range(256)) * (44 << 10), proxy.inject(503, "reset", method="PUT")
     store.write("a.tar", data)
     with pytest.raises(KeyError), store.create("b.tar") as sink:
@@ -266,29 +262,6 @@ def test_other_schemes_go_through_fsspec(tmp_path, scheme):
 def test_a_missing_driver_names_its_extra(monkeypatch, scheme, driver, extra):
     monkeypatch.setitem(sys.modules, driver, None)
     assert f'pip install ".[{extra}]"' in run("validate", f"{scheme}://bucket/d", status=2)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"anon": True}, {"key": "k", "secret": "s/+", "token": "t=/", "region": "eu-west-3"}]
-)
-@pytest.mark.parametrize("key", ["train/000000.tar", "naïve name/a+b=c&d~%41?#.tar", "a//./b"])
-def test_urls_signed_without_a_client_equal_a_clients(endpoint, monkeypatch, options, key):
-    modify = botocore.auth.SigV4QueryAuth._modify_request_before_signing
-
-    def at_one_time(self, request):
-        request.context["timestamp"] = "20260101T000000Z"
-        modify(self, request)
-
-    monkeypatch.setattr(botocore.auth.SigV4QueryAuth, "_modify_request_before_signing", at_one_time)
-    store = open_store("s3://some.bucket", options | {"endpoint_url": endpoint})
-    theirs = store._client.get().generate_presigned_url("get_object", {"Bucket": "some.bucket", "Key": key})
-    assert store._signer.get().url(key) == theirs
-
-
-def test_an_addressing_style_in_the_profile_is_left_to_the_client(endpoint, tmp_path, monkeypatch):
-    (tmp_path / "config").write_text("[default]\ns3 =\n  addressing_style = virtual\n")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    assert open_store("s3://bucket", {"endpoint_url": endpoint})._signer.get() is None
 
 
 def test_the_manifest_and_each_index_cost_one_request_whatever_the_workers(stream, bucket, proxy):

@@ -268,6 +268,5 @@ def test_nothing_in_a_tar_is_unpickled(tmp_path):
     run("index", tmp_path / "a.tar", tmp_path / "d")
     dataset = loaders.ShardDataset(tmp_path / "d")
     same(dataset.fetch("a"), {"pkl": [data], "pth": [data], "pickle.gz": [data], "npy": [None]})
-    with pytest.raises(wds_tools.DataError, match="key b.*cannot be decoded"):
-        dataset.fetch("b")
+    assert dataset.fetch("b")["npy"] == [npy(np.array([Makes()]))]
     assert not (tmp_path / "ran").exists()

@@ -9,6 +9,7 @@ from wds_tools.dataset import open_dataset, read_manifest
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import ADOPTED, CARD, MANIFEST, StoredFile
 from wds_tools.processes import map_threads, progress_bar
+from wds_tools.stopping import end_if_given_up
 from wds_tools.storage import Location, StorageOptions, Store, open_store
 from wds_tools.storage.base import Sink
 from wds_tools.units import counted
@@ -21,6 +22,7 @@ def _pass_through(store: Store, file: StoredFile, sink: Sink | None = None) -> b
     digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_PIECE, file.size)))
     with store.open_range(file.path, 0, file.size) as stretch:
         for offset in range(0, file.size, _PIECE):
+            end_if_given_up(store.name(file.path))
             piece = buffer[: file.size - offset]
             stretch.fill([piece])
             digest.update(piece)

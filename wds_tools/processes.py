@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 from tqdm import tqdm
 
 from wds_tools.errors import StoreError
+from wds_tools.stopping import give_up_on
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -64,15 +65,21 @@ def progress_bar(what: str, total: int | None, shown: bool, unit: str = "B") -> 
 
 
 def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
-    """`map` in order, never more than two items a thread ahead."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[R]] = deque()
+    """`map` in order, never more than two items a thread ahead. After an error or Ctrl-C, no further item begins."""
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(threads, initializer=give_up_on, initargs=(stop,))
+    pending: deque[Future[R]] = deque()
+    try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) >= 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        pool.shutdown()
 
 
 def map_files(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -212,7 +212,7 @@ class Table:
         """One column of `clips`."""
         rows = np.arange(len(self))
         if name == "steps":
-            return self.steps(rows)
+            return pa.array(self.steps(rows))
         if name in CLIP_COLUMNS:
             return self._take(name, rows)
         stored_names = {shown: stored for stored, shown in self.metadata_names().items()}

@@ -1,9 +1,11 @@
-"""Sizes and counts, as people type and read them."""
+"""Sizes, counts and names, as people type and read them."""
 
 import re
 from collections.abc import Sequence
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+# Control characters, those that reverse the text after them, and the stand-ins for bytes that are no text.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def parse_size(size: int | str) -> int:
@@ -29,6 +31,11 @@ def counted(count: int, noun: str) -> str:
 def some(items: Sequence[object], most: int = 10) -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """`text` with its control characters spelled out, so that a file's name cannot command a terminal."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def require_integer(name: str, value: object, least: int) -> None:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from loaders.delivery.jobs import Task
-from wds_tools.storage.retry import give_up_on
+from wds_tools.stopping import give_up_on
 
 # How long stopping waits for a thread. One that waits for a slow store is left to end by itself.
 _STOP_SECONDS = 0.2

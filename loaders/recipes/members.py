@@ -1,7 +1,5 @@
 """The recipe of adopted tars."""
 
-import gzip
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,43 +10,23 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.decoding import decode
+from wds_tools.format.members import member_value, unzipped
 
 # Named one by one, so that no handler that unpickles, today's or a later release's, is ever called.
-_SAFE = {
-    "txt",
-    "text",
-    "transcript",
-    "cls",
-    "cls2",
-    "index",
-    "inx",
-    "id",
-    "json",
-    "jsn",
-    "ten",
-    "tb",
-    "mp",
-    "msg",
-    "cbor",
-}
-_MAX_UNZIPPED_BYTES = 1 << 30
+_LEFT_TO_WEBDATASET = ("ten", "tb", "mp", "msg", "cbor")
 
 
 def decode_member(view: memoryview, member_name: str) -> Any:
-    data = bytes(view)
-    name = member_name.lower()
-    if name.endswith(".gz"):
-        name = name.removesuffix(".gz")
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_UNZIPPED_BYTES + 1)
-        if len(data) > _MAX_UNZIPPED_BYTES:
-            raise ValueError(f"it unzips to more than {_MAX_UNZIPPED_BYTES >> 30} GiB")
+    data, name = unzipped(bytes(view), member_name.lower())
     extension = name.rpartition(".")[2]
-    if extension in ("npy", "npz"):
-        arrays = np.load(io.BytesIO(data), allow_pickle=False)
-        return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
     if extension == "safetensors":
         return decode(name, data)
-    return autodecode.basichandlers(name, data) if extension in _SAFE else data
+    if extension not in _LEFT_TO_WEBDATASET:
+        return member_value(data, extension)
+    try:
+        return autodecode.basichandlers(name, data)
+    except Exception:  # its library is missing, or the extension means something else here; validate checks neither
+        return data
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,66 @@
 
 import warnings
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wds_tools.names import free_name
+from wds_tools.number_text import number_column, parse_number
 from wds_tools.table import CLIP_COLUMNS, Table
 
 Condition = tuple[str, str, Any]
 
 
-def _conditions(where: Sequence[Any]) -> list[Condition]:
+def _alternatives(where: Sequence[Any]) -> list[list[Condition]]:
     """As in Parquet filters, `where` is a list of conditions, or a list of such lists of which one must hold."""
-    conditions: list[Any] = []
-    for part in where:
-        conditions.extend([part] if isinstance(part[0], str) else part)
-    return conditions
+    if isinstance(where[0][0], str):
+        return [list(where)]
+    return [list(conditions) for conditions in where]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | Decimal | np.number) and not isinstance(value, bool)
+
+
+def _as_number(value: Any) -> Any:
+    """Filters on columns that used to be text give their numbers as text, and an empty cell as empty text."""
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    number = parse_number(value.strip().replace(",", "."))
+    return value if number is None else number
+
+
+def _text_as_numbers(name: str, column: Any) -> Any:
+    cells = column.to_pylist()
+    numbers = number_column(cells)
+    if numbers is None:
+        odd = next((cell for cell in cells if number_column([cell]) is None), cells[0])
+        raise ValueError(f"{name} is a column of text, such as {odd!r:.60}, so give the value as text too")
+    return pa.array(numbers, pa.float64() if all(number is None for number in numbers) else None)
+
+
+def _comparable(name: str, column: Any, operator: str, value: Any) -> tuple[Any, str, Any]:
+    """The condition with its two sides of one kind, where one has numbers and the other has them as text."""
+    is_set = operator in ("in", "not in")
+    values = list(value) if is_set else [value]
+    is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+    if is_text and values and all(map(_is_number, values)):
+        column = _text_as_numbers(name, column)
+    if not pa.types.is_integer(column.type) and not pa.types.is_floating(column.type):
+        return column, operator, values if is_set else value
+    numbers = list(map(_as_number, values))
+    if is_set:
+        return column, operator, numbers
+    if value == "" and operator in ("=", "==", "!="):
+        return column, "not in" if operator == "!=" else "in", pa.nulls(1, column.type)
+    return column, operator, numbers[0]
 
 
 def _column(table: Table, name: str) -> Any:
@@ -43,12 +85,16 @@ def select_clips(table: Table, where: Sequence[Any] | None) -> np.ndarray:
     if not where:
         return rows
     try:
-        columns = {}
-        for name, _, _ in _conditions(where):
-            columns[name] = _column(table, name)
-        row_name = free_name("row", columns)
-        kept = pa.table(columns | {row_name: rows}).filter(pq.filters_to_expression(list(where)))
-        return np.array(kept[row_name])
+        columns, alternatives = {"row": rows}, []
+        for conditions in _alternatives(where):
+            alternative = []
+            for name, operator, value in conditions:
+                alias = str(len(columns))
+                columns[alias], operator, value = _comparable(name, _column(table, name), operator, value)
+                alternative.append((alias, operator, value))
+            alternatives.append(alternative)
+        kept = pa.table(columns).filter(pq.filters_to_expression(alternatives))
+        return np.array(kept["row"])
     except (pa.ArrowException, AttributeError, TypeError, ValueError, IndexError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise ValueError(

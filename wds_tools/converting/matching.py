@@ -1,24 +1,25 @@
 """Finding a source's entries in a dataset, by id, metadata and every tensor's checksum."""
 
-from collections import defaultdict
+import json
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import xxhash
 
-from wds_tools.converting.scan import read_clips
+from wds_tools.converting.scan import family, read_clips, scan_source
 from wds_tools.dataset import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.clips import CheckedClip
 from wds_tools.format.index import ABSENT, AUDIO, Sample
-from wds_tools.format.manifest import SHARED
-from wds_tools.format.metadata import ColumnTypes, conform, same_values
+from wds_tools.format.metadata import Columns, ColumnTypes, conform, to_json
 from wds_tools.format.timing import time_to_text
 from wds_tools.processes import map_processes, progress_bar
-from wds_tools.sources.base import Entry, Source
+from wds_tools.sources.base import Entry, Layout, Source
+from wds_tools.units import counted, some
 
 _RUN_BYTES = 256 << 20
 # What stands for a clip's content: its time axes, and for each span the type and checksum of each tensor.
@@ -40,11 +41,6 @@ class Match:
     stored: StoredClip | None = None  # the clip that is the same in every way
     namesakes: Sequence[StoredClip] = ()  # those with its id
     error: DataError | None = None
-
-
-def family(table: str) -> str:
-    """Splits are one family: a clip is the same clip in whichever it landed."""
-    return table if table.startswith(SHARED) else ""
 
 
 def _digest(content: Content) -> int:
@@ -98,72 +94,138 @@ def linked_meta(entry: Entry, rows: dict[tuple[str, str], int]) -> dict[str, Any
             raise DataError(f"{entry.origin}: it refers to row {value!r} of {table}, which does not exist.")
         return None if value is None else rows[table, str(value)]
 
-    links = entry.links or {}
-    return (
-        entry.meta | {name: number(table, entry.meta.get(name)) for name, table in links.items()}
-        if links
-        else entry.meta
-    )
+    if not entry.links:
+        return entry.meta
+    return entry.meta | {name: number(table, entry.meta.get(name)) for name, table in entry.links.items()}
 
 
-def _same_meta(dataset: Dataset, entry: Entry, stored: StoredClip, rows: dict[tuple[str, str], int]) -> bool:
-    columns = dataset.manifest.tables[stored.table].columns
-    try:
-        meta, types = linked_meta(entry, rows), ColumnTypes(columns)
-        types.add(meta)
-    except DataError:
-        return False
-    return types.columns() == columns and same_values(conform(meta, columns), stored.meta)
+def _meta_digest(conformed: dict[str, Any], columns: Columns) -> int:
+    return xxhash.xxh3_128_intdigest(json.dumps(to_json(conformed, columns)).encode())
 
 
-def _digests(source: Source, run: list[tuple[int, Entry, set[int]]]) -> list[dict[int, int] | DataError]:
-    clips = zip(run, read_clips(source, [entry for _, entry, _ in run]), strict=True)
-    return [
-        clip if isinstance(clip, DataError) else {span: _source_digest(clip, span) for span in spans}
-        for (*_, spans), clip in clips
-    ]
+class _Job(NamedTuple):
+    """An entry to read, and the span lengths at which its look-alikes are stored."""
+
+    number: int
+    entry: Entry
+    spans: set[int]
 
 
-def match_entries(
-    dataset: Dataset,
-    stored: dict[tuple[str, str], list[StoredClip]],
-    source: Source,
-    entries: Sequence[Entry],
-    *,
-    workers: int,
-    progress: bool,
-) -> list[Match]:
-    """Pair entries with stored clips, each at most once. Only entries with a stored namesake are read."""
-    matches, rows = [Match(entry) for entry in entries], {key: clips[0].row for key, clips in stored.items()}
-    alike: dict[int, list[StoredClip]] = {}
-    for number, match in enumerate(matches):
-        if namesakes := stored.get((family(match.entry.table), match.entry.id)):
-            match.namesakes = namesakes
-            alike[number] = [each for each in namesakes if _same_meta(dataset, match.entry, each, rows)]
+def _digests(source: Source, jobs: list[_Job]) -> list[dict[int, int] | DataError]:
+    results: list[dict[int, int] | DataError] = []
+    for job, clip in zip(jobs, read_clips(source, [job.entry for job in jobs]), strict=True):
+        if isinstance(clip, DataError):
+            results.append(clip)
+        else:
+            results.append({span: _source_digest(clip, span) for span in job.spans})
+    return results
 
-    runs: list[list[tuple[int, Entry, set[int]]]] = []
-    wanted, size = sorted((number for number in alike if alike[number]), key=lambda number: entries[number].table), 0
-    for (table, _), numbers in groupby(wanted, lambda n: (entries[n].table, entries[n].group or n)):
-        if not runs or size >= _RUN_BYTES or runs[-1][0][1].table != table:
+
+def _runs(jobs: list[_Job]) -> list[list[_Job]]:
+    """A worker's share at a time. A run has one table, and never splits a group."""
+    runs: list[list[_Job]] = []
+    size = 0
+    by_table = sorted(jobs, key=lambda job: job.entry.table)
+    for (table, _), members in groupby(by_table, lambda job: (job.entry.table, job.entry.group or job.number)):
+        if not runs or size >= _RUN_BYTES or runs[-1][0].entry.table != table:
             runs.append([])
             size = 0
-        for number in numbers:
-            runs[-1].append((number, entries[number], {each.span for each in alike[number]}))
-            size += entries[number].size
+        for job in members:
+            runs[-1].append(job)
+            size += job.entry.size
+    return runs
 
-    digests: dict[int, dict[int, int] | DataError] = {}
-    with progress_bar("compare", sum(entries[number].size for number in wanted), progress) as bar:
+
+# Stored clips with one id and the same metadata, by span length and then by content.
+_LookAlikes = dict[int, dict[int, deque[StoredClip]]]
+
+
+class Matcher:
+    """Pairs entries with stored clips. Each clip is given out once, and only entries with a look-alike are read."""
+
+    def __init__(
+        self, dataset: Dataset, stored: dict[tuple[str, str], list[StoredClip]], *, workers: int, progress: bool
+    ) -> None:
+        self._stored, self._workers, self._progress = stored, workers, progress
+        self._columns = {family(name): info.columns for name, info in dataset.manifest.tables.items()}
+        self._rows = {key: clips[0].row for key, clips in stored.items()}
+        self._by_meta: dict[tuple[str, str], dict[int, _LookAlikes]] = {}
+        self._taken: set[str] = set()
+        self.misread: list[StoredClip] = []
+
+    def unmatched(self) -> list[StoredClip]:
+        return [clip for clips in self._stored.values() for clip in clips if clip.key not in self._taken]
+
+    def match(self, source: Source, entries: Sequence[Entry]) -> list[Match]:
+        matches = [Match(entry, namesakes=self._stored.get((family(entry.table), entry.id), ())) for entry in entries]
+        alike = [self._look_alikes(match) for match in matches]
+        jobs = [_Job(number, entries[number], set(clips)) for number, clips in enumerate(alike) if clips]
+        for number, digests in sorted(self._read(source, jobs).items()):
+            if isinstance(digests, DataError):
+                matches[number].error = digests
+                continue
+            queues = (alike[number][span].get(digest) for span, digest in digests.items())
+            if same := next(filter(None, queues), None):
+                clip = matches[number].stored = same.popleft()
+                self._taken.add(clip.key)
+        return matches
+
+    def differs_from_namesake(self, matches: Sequence[Match]) -> bool:
+        """Whether an entry and a stored clip of its id were both left over."""
+        ids = {(family(match.entry.table), match.entry.id) for match in matches if not match.stored}
+        return any(clip.key not in self._taken for key in ids for clip in self._stored.get(key, ()))
+
+    def match_misread(self, source: Source, matches: Sequence[Match]) -> None:
+        """Find clips that were stored by a reading which has since been corrected, so that they do not come twice."""
+        if not isinstance(source, Layout):
+            return
+        earlier = replace(source, first_release_rules=True, encoding=None)
+        try:
+            entries = scan_source(earlier, skip_bad=True, progress=False).entries
+        except DataError:
+            return
+        by_origin = {_origin(match.entry): match for match in matches}
+        settled = {origin for origin, match in by_origin.items() if match.stored}
+        for found in self.match(earlier, [entry for entry in entries if _origin(entry) not in settled]):
+            if found.stored:
+                self.misread.append(found.stored)
+                if match := by_origin.get(_origin(found.entry)):
+                    match.stored, match.error = found.stored, None
+
+    def misread_problem(self) -> str:
+        return (
+            f"{counted(len(self.misread), 'stored clip')} came from this source by an earlier release or another "
+            f"--encoding, and would now be read differently: {some([clip.key for clip in self.misread])}"
+        )
+
+    def _look_alikes(self, match: Match) -> _LookAlikes:
+        if not match.namesakes:
+            return {}
+        key = family(match.entry.table), match.entry.id
+        columns = self._columns[key[0]]
+        try:
+            meta, types = linked_meta(match.entry, self._rows), ColumnTypes(columns)
+            types.add(meta)
+        except DataError:
+            return {}
+        if types.columns() != columns:
+            return {}
+        if key not in self._by_meta:
+            by_meta = self._by_meta[key] = {}
+            for clip in match.namesakes:
+                by_span = by_meta.setdefault(_meta_digest(clip.meta, columns), {})
+                by_span.setdefault(clip.span, {}).setdefault(clip.digest, deque()).append(clip)
+        return self._by_meta[key].get(_meta_digest(conform(meta, columns), columns), {})
+
+    def _read(self, source: Source, jobs: list[_Job]) -> dict[int, dict[int, int] | DataError]:
+        digests: dict[int, dict[int, int] | DataError] = {}
         fork = getattr(source, "fork_safe", True)
-        for run, results in map_processes(partial(_digests, source), runs, workers, fork=fork):
-            digests |= {number: result for (number, *_), result in zip(run, results, strict=True)}
-            bar.update(sum(entry.size for _, entry, _ in run))
-    taken = set()
-    for number, found in sorted(digests.items()):
-        if isinstance(found, DataError):
-            matches[number].error = found
-            continue
-        same = (each for each in alike[number] if found[each.span] == each.digest and each.key not in taken)
-        if clip := next(same, None):
-            matches[number].stored = clip
-            taken.add(clip.key)
-    return matches
+        with progress_bar("compare", sum(job.entry.size for job in jobs), self._progress) as bar:
+            for run, results in map_processes(partial(_digests, source), _runs(jobs), self._workers, fork=fork):
+                digests |= {job.number: result for job, result in zip(run, results, strict=True)}
+                bar.update(sum(job.entry.size for job in run))
+        return digests
+
+
+def _origin(entry: Entry) -> tuple[str, str]:
+    return family(entry.table), entry.origin

@@ -7,7 +7,8 @@ from typing import Any
 
 import xxhash
 
-from wds_tools.converting.matching import StoredClip, family, linked_meta
+from wds_tools.converting.matching import StoredClip, linked_meta
+from wds_tools.converting.scan import family
 from wds_tools.errors import DataError
 from wds_tools.format.keys import Stems, stem_of
 from wds_tools.format.manifest import FORMAT_VERSION, SHARED, Manifest, TableInfo, shard_path

@@ -25,6 +25,7 @@ from wds_tools.format.manifest import CARD, SHARED, Manifest, index_path
 from wds_tools.processes import map_processes, map_threads, progress_bar, usable_cores
 from wds_tools.sources import describe, detect, find_source, input_files, make_source, recorded_options
 from wds_tools.sources.base import Layout, Source
+from wds_tools.sources.precedent import Precedent
 from wds_tools.storage import Location, StorageOptions, Store, open_store
 from wds_tools.storage.local import store_error
 from wds_tools.units import counted, parse_size, require_integer, show_size, some
@@ -47,21 +48,23 @@ def open_source(
     layout: str | None,
     options: dict[str, Any],
     storage_options: StorageOptions,
-    existing: Manifest | None = None,
+    dataset: Dataset | None = None,
 ) -> tuple[Source, list[str]]:
-    """The source, and a note on how its layout was told. An `existing` dataset supplies what was not given."""
+    """The source, and a note on how its layout was told. An existing `dataset` supplies what was not given."""
     if not isinstance(source, str | os.PathLike):
         if options or layout:
             raise ValueError(f"A source object takes no layout or options, but got {layout or min(options)}.")
         return source, []
     path, notes = find_source(source, storage_options), []
+    existing = dataset.manifest if dataset else None
     layout = layout or (existing.layout if existing and existing.layout != CUSTOM else None)
     if layout is None:
         layout, evidence = detect(path, options, storage_options)
         notes.append(f"The layout is {layout}, going by {evidence}.")
     if existing:
         options = recorded_options(path, layout, existing.options, existing.inputs) | options
-    return make_source(path, layout, options, storage_options), notes
+    precedent = Precedent.of(dataset) if dataset else None
+    return make_source(path, layout, options, storage_options, precedent), notes
 
 
 def convert(
@@ -97,7 +100,7 @@ def convert(
     with io_errors():
         existing = open_dataset(dest, storage_options=storage_options) if append else None
         given = {name: value for name, value in layout_options.items() if value is not None}
-        reader, notes = open_source(source, layout, given, storage_options, existing.manifest if existing else None)
+        reader, notes = open_source(source, layout, given, storage_options, existing)
         _check_apart(reader, store)
         if isinstance(reader, Layout):
             reader.scan_workers = min(workers or 32, usable_cores())
@@ -107,7 +110,7 @@ def convert(
                 check_destination(store, overwrite=overwrite, appendable=True)
             scan = scan_source(reader, skip_bad=skip_bad, progress=progress)
             plan = _plan(scan, reader, manifest, existing, skip_bad=skip_bad, workers=workers, progress=progress)
-            notes += scan.notes + _split_notes(scan)
+            notes += scan.notes + _split_notes(scan, append)
             if dry_run:
                 return Summary(
                     text=f"Dry run: nothing was written.\n{_plan_text(plan)}", notes=notes, skipped=scan.skipped
@@ -163,7 +166,9 @@ def _next_manifest(source: Source, existing: Dataset | None, shard_size: int | N
     if not existing:
         return Manifest(layout=layout, options=options, inputs=inputs)
     check_same_options(existing.manifest, layout, options)
-    return replace(existing.manifest, inputs=existing.manifest.inputs | inputs, revision=existing.revision + 1)
+    inputs = existing.manifest.inputs | inputs
+    kept = before | {name: options[name] for name in options.keys() & {"encoding"}}
+    return replace(existing.manifest, options=kept, inputs=inputs, revision=existing.revision + 1)
 
 
 def _plan(scan: Scan, source: Source, manifest: Manifest, existing: Dataset | None, **settings: Any) -> Plan:
@@ -175,11 +180,11 @@ def _plan(scan: Scan, source: Source, manifest: Manifest, existing: Dataset | No
     return make_plan(manifest, scan.entries, stored)
 
 
-def _split_notes(scan: Scan) -> list[str]:
+def _split_notes(scan: Scan, is_append: bool) -> list[str]:
     held_out = [entry.id for entry in scan.entries if entry.table == "val"]
     notes = [f"Held out as val: {some(held_out, 64)}."] if held_out else []
-    if held_out and not any(entry.table == "train" for entry in scan.entries):
-        notes.append("Warning: no clip was left for train. Hold fewer out.")
+    if scan.entries and not is_append and not any(entry.table == "train" for entry in scan.entries):
+        notes.append("Warning: no clip was left for train. Hold fewer out, or pass split= when loading.")
     return notes
 
 

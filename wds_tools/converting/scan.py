@@ -1,14 +1,16 @@
 """Taking stock of a source."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from wds_tools.errors import DataError
-from wds_tools.format.clips import CheckedClip
-from wds_tools.format.manifest import check_table_name
-from wds_tools.format.metadata import plain
+from wds_tools.format.clips import CheckedClip, Clip
+from wds_tools.format.manifest import SHARED, check_table_name
+from wds_tools.format.metadata import MAX_COLUMNS, plain
 from wds_tools.processes import progress_bar
-from wds_tools.sources.base import Entry, Source, attempt
+from wds_tools.sources.base import Entry, Layout, Source, attempt
+from wds_tools.storage.local import store_error
 
 
 @dataclass
@@ -18,17 +20,23 @@ class Scan:
     notes: list[str] = field(default_factory=list)
 
 
+def family(table: str) -> str:
+    """Splits are one family: they have the same columns, and a clip is the same clip in whichever it landed."""
+    return table if table.startswith(SHARED) else ""
+
+
 def skippable(error: DataError) -> DataError:
     return DataError(f"{str(error).rstrip('.')}. To leave such clips out instead, pass --skip-bad.")
 
 
 def scan_source(source: Source, *, skip_bad: bool, progress: bool) -> Scan:
     scan = Scan()
+    columns: dict[str, set[str]] = defaultdict(set)
     with progress_bar("scan", None, progress, " entries") as bar:
         for found in source.scan():
             if isinstance(found, Entry):
                 found.origin = found.origin or f"Clip {found.id}"
-                found = attempt(found.origin, _tidy, found)
+                found = attempt(found.origin, _tidy, found, columns[family(found.table)])
             if isinstance(found, Entry):
                 scan.entries.append(found)
                 bar.update()
@@ -40,19 +48,33 @@ def scan_source(source: Source, *, skip_bad: bool, progress: bool) -> Scan:
                 raise skippable(found)
     for table in {entry.table for entry in scan.entries}:
         check_table_name(table)
+    if isinstance(source, Layout):
+        scan.notes += source.settle(scan.entries)
     return scan
 
 
-def _tidy(entry: Entry) -> Entry:
+def _tidy(entry: Entry, columns: set[str]) -> Entry:
+    """`columns` are those of the entries so far. It gains this entry's, if that is within the limits."""
     entry.id, entry.meta = plain(str(entry.id)), plain(entry.meta)
+    if not columns.issuperset(entry.meta):
+        if len(columns | entry.meta.keys()) > MAX_COLUMNS:
+            raise DataError(f"a table can have {MAX_COLUMNS:,} metadata columns. Put the rest inside one column")
+        columns.update(entry.meta)
     return entry
+
+
+def _read(source: Source, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
+    yield from source.read(entries)
 
 
 def read_clips(source: Source, entries: Sequence[Entry]) -> Iterator[CheckedClip | DataError]:
     """One result for each entry."""
-    clips = iter(source.read(entries))
+    clips = _read(source, entries)
     for entry in entries:
-        clip = next(clips, None)
+        try:
+            clip = next(clips, None)
+        except OSError as error:  # told here, or the shard that is being written would be blamed
+            raise store_error(str(error.filename or entry.origin), error) from error
         if clip is None:
             raise ValueError(f"{type(source).__name__}.read must yield once for each entry, but ended at {entry.id}.")
         yield clip if isinstance(clip, DataError) else attempt(entry.origin, CheckedClip, clip)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from wds_tools.format.manifest import Manifest
 from wds_tools.storage import Store
-from wds_tools.units import counted, show_size
+from wds_tools.units import counted, printable, show_size
 
 
 def columns_text(rows: Sequence[Sequence[object]], left: int = 1) -> str:
@@ -28,7 +28,8 @@ class Summary:
 
     def __str__(self) -> str:
         skipped = [f"Skipped {counted(len(self.skipped), 'bad input')}:", *(f"  {line}" for line in self.skipped)]
-        return "\n".join([self.text, *self.notes, *(skipped if self.skipped else ())])
+        lines = [*self.notes, *(skipped if self.skipped else ())]
+        return "\n".join([printable(self.text, keep="\n"), *map(printable, lines)])
 
 
 def summarize(store: Store, manifest: Manifest, *, notes: Sequence[str] = (), skipped: Sequence[str] = ()) -> Summary:

@@ -8,7 +8,7 @@ from wds_tools.converting.scan import read_clips, skippable
 from wds_tools.errors import DataError
 from wds_tools.format.index import samples_to_arrow
 from wds_tools.format.manifest import SHARED
-from wds_tools.format.shard_writer import ShardWriter, check_member_sizes
+from wds_tools.format.shard_writer import ShardWriter
 from wds_tools.sources.base import Source, attempt
 from wds_tools.storage import Store
 
@@ -27,15 +27,10 @@ class TaskWriter:
                 writer = ShardWriter(sink, task.columns)
                 for stem, entry in placed:
                     clip = next(clips)
-                    fault = (
-                        clip
-                        if isinstance(clip, DataError)
-                        else attempt(entry.origin, check_member_sizes, clip, task.span)
-                    )
-                    if fault:
+                    if isinstance(clip, DataError):
+                        skipped.append(self._skip(task, clip))
+                    elif fault := attempt(entry.origin, writer.add, stem, entry.id, entry.meta, clip, task.span):
                         skipped.append(self._skip(task, fault))
-                    elif not isinstance(clip, DataError):
-                        writer.add(stem, entry.id, entry.meta, clip, task.span)
                     del clip  # before the next one is read
                 shards.append(writer.finish(path))
             for sample in writer.samples:

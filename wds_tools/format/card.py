@@ -1,6 +1,7 @@
 """The dataset's README.md. Its front matter tells Hugging Face `datasets` which files are which split."""
 
 import json
+import re
 from typing import Any
 
 from wds_tools.format.index import AUDIO
@@ -9,6 +10,8 @@ from wds_tools.format.metadata import Type
 from wds_tools.units import show_size
 
 _DTYPES = {"null": "null", "bool": "bool", "int": "int64", "uint": "uint64", "float": "float64", "duration": "int64"}
+# JSON allows these as they are, but YAML refuses them or takes them for line ends.
+_NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _TIME = [{"name": "text", "axis": "int", "a": "int", "b": "int", "c": "int"}]
 
 
@@ -29,7 +32,9 @@ def _front_matter(manifest: Manifest, members: list[str]) -> str:
     files = [{"split": split, "path": f"{split}/*.tar"} for split in manifest.splits]
     # JSON is YAML, and keeps users' column names from being read as anything but text.
     configs = json.dumps([{"config_name": "default", "data_files": files}])
-    return f"---\nconfigs: {configs}\ndataset_info: {json.dumps({'features': features}, ensure_ascii=False)}\n---\n\n"
+    info = json.dumps({"features": features}, ensure_ascii=False)
+    info = _NOT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", info)
+    return f"---\nconfigs: {configs}\ndataset_info: {info}\n---\n\n"
 
 
 def dataset_card(manifest: Manifest, members: list[str]) -> bytes:

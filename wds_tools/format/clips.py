@@ -12,6 +12,7 @@ from wds_tools.format.timing import TimeAxis
 AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "opus", "aiff", "au", "caf", "w64", "nist")
 # Smaller spans waste less of each read; larger ones waste less on tar headers and requests.
 _SPAN_BYTES = 1 << 20
+MAX_EMPTY_STEPS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,15 @@ class Span(NamedTuple):
     tensors: dict[str, RawTensor]
 
 
+def check_steps(name: str, shape: Sequence[int], axis: int) -> None:
+    """An empty tensor costs no bytes however long it is, but each of its spans would be a sample."""
+    if 0 in shape and shape[axis] > MAX_EMPTY_STEPS:
+        raise DataError(
+            f"{name} has shape {list(shape)}: it holds no values, but has over {MAX_EMPTY_STEPS:,} steps. "
+            "Write it again, or choose another --time-axis"
+        )
+
+
 class CheckedClip:
     """A clip that is known to fit the format."""
 
@@ -50,6 +60,9 @@ class CheckedClip:
         if self.audio and (clip.tensors or self.audio[0] not in AUDIO_EXTENSIONS):
             raise DataError(f"{AUDIO} stands in place of tensors, and is one of {', '.join(AUDIO_EXTENSIONS)}")
         self.steps = self._length(self.time[0]) if self.time else 1
+        if self.time:
+            main = self.time[0]
+            check_steps(main.name, self.tensors[main.name].bits.shape, main.axis)
         for each in self.time:
             if not self.steps or (each.at(0), each.at(self.steps)) != (0, self._length(each)):
                 raise DataError(f"{each.name} has {self._length(each)} items, which do not fit {self.steps} steps")

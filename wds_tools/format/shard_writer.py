@@ -45,6 +45,8 @@ class ShardWriter:
         self._sink, self._columns, self._hash = sink, columns, xxhash.xxh3_64()
 
     def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None) -> None:
+        """A clip that the format cannot hold raises a DataError before any of it is written."""
+        check_member_sizes(clip, span)
         meta = conform(meta, self._columns)
         spelled, nonfinite = to_json(meta, self._columns)
         time = [each._asdict() for each in clip.time]
@@ -54,8 +56,11 @@ class ShardWriter:
             key, offset = make_key(stem, start, stop), self.size
             about = {"clip": clip_id, "start": start, "stop": stop, "time": time, "meta": spelled} | rare
             text = json.dumps(about, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-            if len(text) > MAX_JSON_BYTES:
-                raise DataError(f"Clip {clip_id} has {len(text):,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}.")
+            if not start and len(text) + 2 * len(str(clip.steps)) > MAX_JSON_BYTES:  # later spans have longer numbers
+                raise DataError(
+                    f"Clip {clip_id} has {len(text):,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}. "
+                    "Store what is large as a tensor."
+                )
             self._begin(f"{key}.json", len(text), text)
             stored = dict.fromkeys([] if start else clip.absent, Stored(ABSENT))
             if clip.audio:

@@ -5,8 +5,7 @@ from textwrap import indent
 
 from wds_tools.converting.summary import columns_text
 from wds_tools.inspecting.facts import Facts
-from wds_tools.units import counted, show_size
-from wds_tools.validating.report import printable
+from wds_tools.units import counted, printable, show_size
 
 _SHAPES_SHOWN = 4
 

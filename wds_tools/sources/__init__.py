@@ -12,9 +12,11 @@ from wds_tools.sources.audio_manifest import AudioManifest
 from wds_tools.sources.base import Layout, Source
 from wds_tools.sources.files import walk
 from wds_tools.sources.latent_table import LatentTable
+from wds_tools.sources.precedent import Precedent
 from wds_tools.sources.safetensors_folder import SafetensorsFolder
 from wds_tools.sources.stream_cache import StreamCache
 from wds_tools.sources.teacher_latents import TeacherFolder
+from wds_tools.sources.text import check_encoding
 from wds_tools.storage import Files, Location, StorageOptions, open_store, scheme_of
 from wds_tools.storage.inputs import StoredPath
 
@@ -61,7 +63,13 @@ def detect(path: str, options: Mapping[str, Any], storage_options: StorageOption
     return found.popitem()
 
 
-def make_source(path: str, name: str, options: Mapping[str, Any], storage_options: StorageOptions) -> Layout:
+def make_source(
+    path: str,
+    name: str,
+    options: Mapping[str, Any],
+    storage_options: StorageOptions,
+    precedent: Precedent | None = None,
+) -> Layout:
     if name not in LAYOUTS:
         raise ValueError(f"There is no layout {name!r}. Choose from: {', '.join(LAYOUTS)}.")
     layout = LAYOUTS[name]
@@ -70,12 +78,13 @@ def make_source(path: str, name: str, options: Mapping[str, Any], storage_option
         raise ValueError(f"{flag(min(unknown))} is not an option of {name}, which has: {', '.join(map(flag, known))}.")
     if scheme_of(path) and not layout.reads_stores:
         raise ValueError(f"A {name} source must be on a disk. Download it first.")
+    check_encoding(options.get("encoding"))
     given = dict(options)
     for key in given.keys() & {key for key, each in known.items() if each.metadata.get("file")}:
         given[key] = os.path.abspath(os.path.expanduser(given[key]))
         if not os.path.exists(given[key]):
             raise MissingFileError(f"{flag(key)} names {given[key]}, which does not exist. Check the path.")
-    return layout(path=path, storage_options=storage_options, **given)
+    return layout(path=path, storage_options=storage_options, precedent=precedent, **given)
 
 
 def input_files(source: Source) -> Iterator[StoredPath]:
@@ -99,6 +108,8 @@ def describe(source: Layout) -> tuple[dict[str, Any], dict[str, str]]:
     options, inputs = {}, {}
     for name, each in options_of(type(source)).items():
         value = getattr(source, name)
+        if name == "encoding" and value is None:
+            continue  # so that datasets which do not use it keep their bytes
         if not each.metadata.get("file"):
             options[name] = list(value) if isinstance(value, tuple) else value
         elif value:

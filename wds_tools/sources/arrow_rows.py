@@ -1,51 +1,56 @@
 """The arrow-rows layout: one clip a row, in Parquet, Arrow IPC or Lance."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from wds_tools.errors import DataError, StoreError
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
-from wds_tools.sources.arrow_cells import is_nested_numbers, nested_tensor, triplet_names, triplet_size, triplet_tensor
-from wds_tools.sources.arrow_files import SUFFIXES, ArrowFiles, RowGroup, is_lance
+from wds_tools.sources.arrow import cells
+from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles, RowGroup, is_lance
+from wds_tools.sources.arrow.paths import first_release_split, partition_columns, split_of
+from wds_tools.sources.arrow.values import is_decimal, python_rows
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.safetensors_folder import TIME_AXIS_OPTION, check_timed_names
+from wds_tools.units import counted, some
 
-_SPLITS = {"training_dataset": "train", "train": "train", "test_dataset": "test", "test": "test"}
-_SPLITS |= dict.fromkeys(("validation_dataset", "val", "validation"), "val")
 _BATCH_BYTES = 32 << 20
 _SAMPLED_ROWS = 64
 
 
-def _split_of(path: str) -> str:
-    *folders, name = path.split("/")
-    hub_name = re.match(r"(\w+)-\d{5}-of-\d{5}", name)
-    names = [*folders, hub_name[1]] if hub_name else folders
-    return next(
-        (_SPLITS[each] for each in (each.removesuffix(".lance") for each in names[::-1]) if each in _SPLITS), "train"
-    )
-
-
 class _Columns:
-    """Which columns of a schema are tensors."""
+    """Which columns of a schema are tensors. Those named in `metadata` are not."""
 
-    def __init__(self, schema: Any, metadata: Sequence[str]) -> None:
+    def __init__(self, schema: Any, metadata: Collection[str]) -> None:
         if len(set(schema.names)) < len(schema.names):
             raise DataError("two columns have one name. Rename one")
-        self.triplets = triplet_names(schema)
-        numbers = [each.name for each in schema if is_nested_numbers(each.type) and each.name not in metadata]
-        self.nested = [] if self.triplets else numbers
-        self.types = [
-            name for each in self.triplets for name in (f"{each}_shape", f"{each}_dtype") if name in schema.names
-        ]
+        self.schema = schema
+        self.triplets = cells.triplet_names(schema)
+        self.nested = [column.name for column in schema if column.name not in metadata and self._is_tensor(column)]
+        about = [f"{name}_{part}" for name in self.triplets for part in ("shape", "dtype")]
+        self.types = [name for name in about if name in schema.names]
         self.payload = [f"{name}_bytes" for name in self.triplets] + self.nested
         self.meta = [name for name in schema.names if name not in self.payload + self.types]
 
+    def _is_tensor(self, column: Any) -> bool:
+        # Beside tensors in bytes, plain lists are things like token ids and boxes.
+        return cells.is_marked_tensor(column) or cells.is_nested_numbers(column) and not self.triplets
+
     def type_cells(self, row: dict[str, Any]) -> list[tuple[Any, Any]]:
         return [(row[f"{name}_shape"], row.get(f"{name}_dtype", "float32")) for name in self.triplets]
+
+
+@dataclass
+class _Findings:
+    """What a scan learns from all files together."""
+
+    rows: int = 0
+    tensors: set[str] = field(default_factory=set)
+    maybe_numbers: set[str] = field(default_factory=set)
+    unused_partitions: set[str] = field(default_factory=set)
 
 
 @dataclass(kw_only=True)
@@ -62,52 +67,91 @@ class ArrowRows(Layout):
         self.time_axis = time_texts(self.time_axis)
         self.metadata = (self.metadata,) if isinstance(self.metadata, str) else tuple(self.metadata)
         self._rules = parse_time_rules(self.time_axis)
-        self._files = ArrowFiles(self.path, self.storage_options)
+        self._files = ArrowFiles(self.path, self.storage_options, first_release_rules=self.first_release_rules)
+        self._found = _Findings()
         self.fork_safe = True
 
     def evidence(self) -> str | None:
-        return next(iter(self._files.listing()), None)
+        listing = self._files.listing()
+        return next(iter([*listing.stamps, *listing.leftovers]), None)
+
+    def earlier_table(self, entry: Entry) -> str:
+        path, _ = entry.group  # type: ignore[misc]
+        return first_release_split(path)  # type: ignore[has-type]
+
+    def _columns(self, schema: Any) -> _Columns:
+        stored_as_metadata = self.precedent.columns if self.precedent else ()
+        return _Columns(schema, {*self.metadata, *stored_as_metadata})
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        count = 0
-        tensors: set[str] = set()
-        for path, stamp in self._files.listing().items():
+        listing = self._files.listing()
+        if listing.logged_format:
+            raise DataError(
+                f"{self._files.store.url} holds a {listing.logged_format} table, whose folder also keeps rows that "
+                "were deleted or replaced. Export its current rows to plain Parquet, and convert that."
+            )
+        found = self._found = _Findings()
+        for path, stamp in listing.stamps.items():
             self.fork_safe &= not is_lance(path)  # Lance's threads hang in a forked child
-            entries = attempt(self._files.name(path), self._scan_file, path, stamp, count, tensors)
+            entries = attempt(self._files.name(path), self._scan_file, path, stamp)
             if isinstance(entries, DataError):
                 yield entries
             else:
-                count += len(entries)
+                found.rows += len(entries)
                 yield from entries
-        if count:
-            check_timed_names(self._rules, tensors)
-            yield f"Tensors: {', '.join(sorted(tensors)) or 'none'}. The other columns are metadata."
+        if found.rows:
+            check_timed_names(self._rules, found.tensors)
+            yield f"Tensors: {', '.join(sorted(found.tensors)) or 'none'}. The other columns are metadata."
+        if listing.leftovers:
+            yield f"Passed over, as names that begin with _ or . mark unfinished work: {some(listing.leftovers)}."
+        if found.unused_partitions:
+            yield f"The dataset has no column for these partition folders: {some(sorted(found.unused_partitions))}."
+        for split, files in Counter(map(split_of, listing.stamps)).items():
+            if split != "train":
+                example = next(path for path in listing.stamps if split_of(path) == split)
+                yield f"Named as {split}: {counted(files, 'file')}, such as {example}."
 
-    def _scan_file(self, path: str, stamp: str, rows_before: int, tensors: set[str]) -> list[Entry]:
-        entries: list[Entry] = []
-        name, table = self._files.name(path), _split_of(path)
+    def settle(self, entries: Sequence[Entry]) -> Iterator[str]:
+        self.make_numbers(entries, self._found.maybe_numbers)
+        return super().settle(entries)
+
+    def _partition(self, path: str, schema: Any) -> dict[str, str | None]:
+        columns = {name: value for name, value in partition_columns(path).items() if name not in schema.names}
+        if self.precedent:
+            self._found.unused_partitions |= columns.keys() - self.precedent.columns.keys()
+            columns = {name: value for name, value in columns.items() if name in self.precedent.columns}
+        self._found.maybe_numbers |= columns.keys()
+        return columns
+
+    def _scan_file(self, path: str, stamp: str) -> list[Entry | DataError]:
+        entries: list[Entry | DataError] = []
+        name, table = self._files.name(path), split_of(path)
         with self._files.faults(path):
             for number, group in enumerate(self._files.groups(path)):
-                columns, first, place = _Columns(group.schema, self.metadata), len(entries), (path, number)
-                tensors.update(columns.triplets + columns.nested)
+                columns, place = self._columns(group.schema), (path, number)
+                self._found.tensors.update(columns.triplets + columns.nested)
+                self._found.maybe_numbers.update(each.name for each in group.schema if is_decimal(each.type))
+                partition = self._partition(path, group.schema)
                 nested_size = _nested_size(group, columns.nested)
-                for batch in group.batches(columns.meta + columns.types or columns.nested[:1], 1024):
-                    rows = batch.to_pylist() if columns.meta + columns.types else [{}] * len(batch)
-                    for row in rows:
-                        entries.append(
-                            Entry(
-                                table=table,
-                                id=str(rows_before + len(entries) if row.get("id") is None else row["id"]),
-                                size=nested_size + sum(triplet_size(*cells) for cells in columns.type_cells(row)),
-                                meta={key: row[key] for key in columns.meta},
-                                ref=len(entries) - first,
-                                origin=f"{name}, row {len(entries)}",
-                                stamp=f"{path} {stamp} {len(entries)}",
-                                group=place,
-                                memory=group.memory,
-                                id_may_repeat=True,
-                            )
-                        )
+                for row_in_group, row in enumerate(_small_cells(group, columns)):
+                    origin = f"{name}, row {len(entries)}"
+                    if isinstance(row, DataError):
+                        entries.append(DataError(f"{origin}: {row}."))
+                        continue
+                    meta = {key: row[key] for key in columns.meta} | partition
+                    entry = Entry(
+                        table=table,
+                        id=str(self._found.rows + len(entries) if meta.get("id") is None else meta["id"]),
+                        size=nested_size + sum(cells.triplet_size(*each) for each in columns.type_cells(row)),
+                        meta=meta,
+                        ref=row_in_group,
+                        origin=origin,
+                        stamp=f"{path} {stamp} {len(entries)}",
+                        group=place,
+                        memory=group.memory,
+                        id_may_repeat=True,
+                    )
+                    entries.append(entry)
         return entries
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
@@ -127,7 +171,7 @@ class ArrowRows(Layout):
                 yield from (DataError(f"{entry.origin}: {str(error).partition(': ')[2]}.") for entry in wanted[done:])
 
     def _read_group(self, group: RowGroup, entries: list[Entry]) -> Iterator[Clip | DataError]:
-        columns = _Columns(group.schema, self.metadata)
+        columns = self._columns(group.schema)
         if not columns.payload:
             yield from (Clip() for _ in entries)
             return
@@ -143,12 +187,22 @@ class ArrowRows(Layout):
             yield attempt(entry.origin, self._clip, columns, batch, entry.ref - first)
 
     def _clip(self, columns: _Columns, batch: Any, row: int) -> Clip:
-        tensors = {name: nested_tensor(name, batch[name], row) for name in columns.nested}
-        cells = columns.type_cells({name: batch[name][row].as_py() for name in columns.types})
-        for name, (shape, label) in zip(columns.triplets, cells, strict=True):
-            tensors[name] = triplet_tensor(name, batch[f"{name}_bytes"][row].as_buffer(), shape, label)
+        flat = self.precedent.flat_tensors if self.precedent else ()
+        tensors = {}
+        for name in columns.nested:
+            tensors[name] = cells.nested_tensor(columns.schema.field(name), batch[name], row, keep_flat=name in flat)
+        types = columns.type_cells({name: batch[name][row].as_py() for name in columns.types})
+        for name, (shape, label) in zip(columns.triplets, types, strict=True):
+            tensors[name] = cells.triplet_tensor(name, cells.cell_buffer(batch[f"{name}_bytes"][row]), shape, label)
         shapes = {name: tensor.bits.shape for name, tensor in tensors.items() if tensor}
         return Clip(tensors=tensors, time=resolve_time(self._rules, shapes))
+
+
+def _small_cells(group: RowGroup, columns: _Columns) -> Iterator[dict[str, Any] | DataError]:
+    """Each row's metadata, shapes and dtypes."""
+    names = columns.meta + columns.types
+    for batch in group.batches(names or columns.nested[:1], 1024):
+        yield from python_rows(batch.select(names)) if names else [{}] * len(batch)
 
 
 def _nested_size(group: RowGroup, names: list[str]) -> int:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +14,20 @@ import xxhash
 
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
+from wds_tools.number_text import whole_number, whole_numbers
 from wds_tools.processes import map_files, map_processes
-from wds_tools.sources.audio_files import inline_audio, probe
+from wds_tools.sources.audio.recordings import MAX_SECONDS, Recording, SegmentCutter, probe, probe_once, whole
+from wds_tools.sources.audio.wav import inline_audio
 from wds_tools.sources.base import Entry, Layout, attempt, option
-from wds_tools.sources.files import find, open_file, stamp_of
-from wds_tools.sources.text import Record, column_name, json_records, reread_record, whole_number, whole_numbers
+from wds_tools.sources.csv_files import column_name
+from wds_tools.sources.files import find, stamp_of
+from wds_tools.sources.json_files import Record
 
 REFERENCES = "shared/references"
 _RUN_LINES, _RUN_BYTES = 256, 1 << 20
 _LINKS = {"ref_audio": REFERENCES}
-_KNOWN = ("id", "text_ids", "duration", "is_prompt", "ref_audio", "ref_duration")
+_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_KNOWN = ("id", "text_ids", "offset", "duration", "is_prompt", "ref_audio", "ref_duration")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True} | dict.fromkeys(
     ("false", "0", "0.0", "no", "none", ""), False
 )
@@ -34,6 +38,28 @@ class _Place(NamedTuple):
     manifest: Path
     folders: list[Path]  # where a relative path is tried
     root: Path
+
+
+class _InLine(NamedTuple):
+    """Audio inside a manifest's line. The plan keeps its place, not its bytes."""
+
+    manifest: Path
+    offset: int
+    key: str
+
+
+class _Audio(NamedTuple):
+    """An entry's `ref`."""
+
+    held: Path | _InLine | bytes
+    recording: Recording
+    segment: range | None = None
+
+
+class _Line(NamedTuple):
+    clip: Entry
+    reference: Entry | None
+    warnings: list[str]
 
 
 @dataclass(kw_only=True)
@@ -49,84 +75,132 @@ class AudioManifest(Layout):
 
     def evidence(self) -> str | None:
         path = Path(self.path)
-        return path.name if path.is_file() and path.suffix.lower() in (".jsonl", ".json", ".ndjson") else None
+        name = path.name.lower().removesuffix(".gz")  # so that the error can say what to do with it
+        return path.name if path.is_file() and name.endswith(_SUFFIXES) else None
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        references = set()
+        references: set[str] = set()
+        warnings: dict[str, None] = {}
+        for line in self._lines():
+            if isinstance(line, DataError):
+                yield line
+                continue
+            yield line.clip
+            if line.reference and line.reference.id not in references:
+                references.add(line.reference.id)
+                yield line.reference
+            warnings.update(dict.fromkeys(line.warnings))
+        yield from warnings
+
+    def _lines(self) -> Iterator[_Line | DataError]:
+        workers = self.scan_workers if sys.platform == "linux" else 1
         for table, manifest in (("train", self.path), ("val", self.val)):
             if manifest is None:
                 continue
-            scan_lines, runs = partial(self._scan_lines, table, Path(manifest)), _runs(json_records(Path(manifest)))
-            scanned = map_processes(
-                scan_lines, runs, self.scan_workers if sys.platform == "linux" else 1, in_order=True
-            )
-            for found in chain.from_iterable(results for _, results in scanned):
-                if isinstance(found, DataError):
-                    yield found
-                    continue
-                yield found[0]
-                if found[1:] and found[1].id not in references:
-                    references.add(found[1].id)
-                    yield found[1]
+            runs = _runs(self.json.records(Path(manifest)))
+            scanned = map_processes(partial(self._scan_lines, table, Path(manifest)), runs, workers, in_order=True)
+            yield from chain.from_iterable(lines for _, lines in scanned)
 
-    def _scan_lines(self, table: str, manifest: Path, records: list[Record]) -> list[list[Entry] | DataError]:
+    def _scan_lines(self, table: str, manifest: Path, records: list[Record]) -> list[_Line | DataError]:
         folders = [*map(Path, filter(None, [self.audio_root])), manifest.parent, Path.cwd()]
         place = _Place(table, manifest, folders, Path(self.path).parent)
-        return list(map_files(lambda record: attempt(record.origin, self._entries, place, record), records))
+        return list(map_files(lambda record: attempt(record.origin, self._line, place, record), records))
 
-    def _entries(self, place: _Place, record: Record) -> list[Entry]:
-        """The line's clip, then its reference if it has one."""
-        if isinstance(record.value, DataError):
-            raise record.value
-        if not isinstance(record.value, dict):
+    @cached_property
+    def _known_names(self) -> dict[str, str]:
+        names = (*_KNOWN, self.text_column, self.audio_column, self.dataset_id_column)
+        return {column_name(name): name for name in names}
+
+    def _keys_in(self, value: Any) -> dict[str, str]:
+        """How the line spells each of the keys that this layout knows."""
+        if isinstance(value, DataError):
+            raise value
+        if not isinstance(value, dict):
             raise DataError(f"it must be an object with {self.audio_column} and {self.text_column}. Mend it")
-        wanted = {
-            column_name(name): name for name in (*_KNOWN, self.text_column, self.audio_column, self.dataset_id_column)
-        }
-        keys = {wanted[column_name(key)]: key for key in record.value if column_name(key) in wanted}
-        keys |= {name: name for name in wanted.values() if name in record.value}
-        line = {name: record.value[key] for name, key in keys.items() if record.value[key] not in (None, "")}
-        for name, option_name in ((self.audio_column, "--audio-column"), (self.text_column, "--text-column")):
-            if name not in keys and not (name == self.text_column and "text_ids" in line):
-                raise DataError(f"it has no {name}, only: {', '.join(record.value)}. Mend it, or pass {option_name}")
+        known = self._known_names
+        keys = {known[column_name(key)]: key for key in value if column_name(key) in known}
+        keys |= {name: name for name in known.values() if name in value}
+        if self.audio_column not in keys:
+            raise DataError(f"it has no {self.audio_column}, only: {', '.join(value)}. Mend it, or pass --audio-column")
+        if self.text_column not in keys and value.get(keys.get("text_ids")) in (None, ""):
+            raise DataError(f"it has no {self.text_column}, only: {', '.join(value)}. Mend it, or pass --text-column")
+        return keys
 
-        clip, seconds = self._audio(place.table, place, record, keys[self.audio_column])
-        name = line.get("id", _stem(record.value[keys[self.audio_column]]) or record.number)
-        clip.id, clip.id_may_repeat = str(int(name) if isinstance(name, float) and name.is_integer() else name), True
+    def _line(self, place: _Place, record: Record) -> _Line:
+        keys = self._keys_in(record.value)
+        given = {name: record.value[key] for name, key in keys.items() if record.value[key] not in (None, "")}
+        keys.pop("offset", None)  # it stays a column, to say where a segment came from
+
+        clip, warnings = self._audio(place.table, place, record, keys[self.audio_column])
+        seconds = clip.ref.recording.seconds
+        if "offset" in given and not self.first_release_rules:
+            seconds = _cut_to_segment(clip, given)
+        name = given.get("id", _stem(record.value[keys[self.audio_column]]) or record.number)
+        clip.id = str(int(name) if isinstance(name, float) and name.is_integer() else name)
+        clip.id_may_repeat = True
         clip.meta = {key: value for key, value in record.value.items() if key not in keys.values()} | {
-            "text": str(line.get(self.text_column, "")),
-            "text_ids": _text_ids(line.get("text_ids", [])),
-            "duration": _seconds(line.get("duration", seconds)),
-            "dataset_id": _small(whole_number(line.get(self.dataset_id_column, 0), self.dataset_id_column)),
-            "is_prompt": _truth(line.get("is_prompt", False)),
+            "text": str(given.get(self.text_column, "")),
+            "text_ids": _text_ids(given.get("text_ids", [])),
+            "duration": _duration(given.get("duration", seconds)),
+            "dataset_id": _small(whole_number(given.get(self.dataset_id_column, 0), self.dataset_id_column)),
+            "is_prompt": _truth(given.get("is_prompt", False)),
         }
-        if "ref_audio" not in line:
-            return [clip]
-        reference, seconds = self._audio(REFERENCES, place, record, keys["ref_audio"])
+        if "ref_audio" not in given:
+            return _Line(clip, None, warnings)
+        reference, more_warnings = self._audio(REFERENCES, place, record, keys["ref_audio"])
         clip.links = _LINKS
-        clip.meta |= {"ref_audio": reference.id, "ref_duration": _seconds(line.get("ref_duration", seconds))}
-        return [clip, reference]
+        clip.meta["ref_audio"] = reference.id
+        clip.meta["ref_duration"] = _duration(given.get("ref_duration", reference.ref.recording.seconds))
+        return _Line(clip, reference, warnings + more_warnings)
 
-    def _audio(self, table: str, place: _Place, record: Record, key: str) -> tuple[Entry, float]:
+    def _audio(self, table: str, place: _Place, record: Record, key: str) -> tuple[Entry, list[str]]:
         value = record.value[key]
         data = inline_audio(value) if isinstance(value, dict) else None
+        held: Path | _InLine | bytes
         if data is not None:
-            # The plan keeps the line's place, not its audio, where the line can be found again.
-            held: Any = data if record.offset is None else (place.manifest, record.offset, key)
-            info, name = probe(data), xxhash.xxh3_128_hexdigest(data)
-            stamp = name
+            held = data if record.offset is None else _InLine(place.manifest, record.offset, key)
+            recording = probe(data, trust_header=self.first_release_rules)
+            name = stamp = xxhash.xxh3_128_hexdigest(data)
+            shown = f"the audio of {record.origin}"
         else:
             text = value.get("path") if isinstance(value, dict) else value
             if not isinstance(text, str) or not text.strip():
                 raise DataError(f"{key} must be a path, or an object with path, bytes or array. Mend the line")
             held = find(text, place.folders)
-            info, name, stamp = probe(held), os.path.relpath(held, place.root), stamp_of(held.stat())
-            stamp += f" {name}"
-        ref = (info.extension, held)
-        return Entry(table=table, id=name, size=info.size, ref=ref, origin=record.origin, stamp=stamp), info.seconds
+            shown, name = str(held), os.path.relpath(held, place.root)
+            stamp = f"{stamp_of(held.stat())} {name}"
+            recording = probe_once(held, stamp, self.first_release_rules)
+        ref = _Audio(held, recording)
+        entry = Entry(table=table, id=name, size=recording.size, ref=ref, origin=record.origin, stamp=stamp)
+        return entry, [f"Warning: {shown} {recording.warning}."] if recording.warning else []
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
-        return (attempt(entry.origin, _read, *entry.ref) for entry in entries)
+        cutter = SegmentCutter()
+        return (attempt(entry.origin, self._read, entry.ref, cutter) for entry in entries)
+
+    def _read(self, audio: _Audio, cutter: SegmentCutter) -> Clip:
+        held, recording = audio.held, audio.recording
+        if isinstance(held, _InLine):
+            held = inline_audio(self.json.reread(held.manifest, held.offset)[held.key]) or b""
+        if audio.segment:
+            return Clip(audio=("wav", cutter.cut(held, recording, audio.segment)))
+        return Clip(audio=(recording.extension, whole(held, recording, trust_header=self.first_release_rules)))
+
+
+def _cut_to_segment(clip: Entry, given: dict[str, Any]) -> float:
+    """Make `clip` stand for the segment that its line chooses, and return the segment's seconds."""
+    recording: Recording = clip.ref.recording
+    offset = _number(given["offset"])
+    if not 0 <= offset < MAX_SECONDS:
+        raise DataError(f"offset must be seconds such as 2.5, but is {str(given['offset'])[:40]!r}. Mend it")
+    duration = _duration(given["duration"]) if "duration" in given else None
+    frames = recording.segment(offset, duration)
+    if frames is None:
+        return recording.seconds
+    clip.ref = clip.ref._replace(segment=frames)
+    clip.size = recording.segment_size(frames)
+    clip.stamp += f" {frames.start}:{frames.stop}"
+    return len(frames) / recording.rate
 
 
 def _runs(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -139,16 +213,6 @@ def _runs(records: Iterable[Record]) -> Iterator[list[Record]]:
         run.append(record)
     if run:
         yield run
-
-
-def _read(extension: str, held: Any) -> Clip:
-    if isinstance(held, Path):
-        with open_file(held) as file:
-            held = file.read()
-    elif isinstance(held, tuple):
-        manifest, offset, key = held
-        held = inline_audio(reread_record(manifest, offset)[key])
-    return Clip(audio=(extension, held))
 
 
 def _stem(audio: Any) -> str:
@@ -168,14 +232,17 @@ def _text_ids(value: Any) -> list[int] | None:
     return ids or None
 
 
-def _seconds(value: Any) -> float:
+def _number(value: Any) -> float:
     try:
-        seconds = float(value)
+        return float(value)
     except (ValueError, TypeError, OverflowError):
-        seconds = math.nan
-    if not 0 < seconds < 1e7:
+        return math.nan
+
+
+def _duration(value: Any) -> float:
+    if not 0 < _number(value) < MAX_SECONDS:
         raise DataError(f"a duration must be seconds such as 2.5, but is {str(value)[:40]!r}. Mend it, or leave it out")
-    return seconds
+    return _number(value)
 
 
 def _truth(value: Any) -> bool:

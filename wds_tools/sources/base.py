@@ -1,13 +1,19 @@
 """The protocol between a layout and the converter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from wds_tools.dataset import Dataset
 from wds_tools.errors import DataError, StoreError
 from wds_tools.format.clips import Clip
+from wds_tools.number_text import is_missing, number_column
+from wds_tools.sources.json_files import JsonReader
+from wds_tools.sources.precedent import Precedent
+from wds_tools.sources.text import TextReader
+from wds_tools.units import printable
 
 T = TypeVar("T")
 
@@ -46,7 +52,9 @@ def attempt(origin: str, action: Callable[..., T], *arguments: Any) -> T | DataE
         raise
     except DataError as error:
         text = str(error).rstrip(".")
-        return DataError(f"{text}." if text.startswith(origin) else f"{origin}: {text}.")
+        if not text.startswith(origin):
+            text = f"{origin}: {text}"
+        return DataError(printable(f"{text}."))
 
 
 def option(default: Any, metavar: str, about: str, parse: Callable[[str], Any] = str, **marks: bool) -> Any:
@@ -67,6 +75,39 @@ class Layout(ABC):
 
     path: str
     storage_options: Mapping[str, Any] | None = None
+    precedent: Precedent | None = None
+    # Misread as release 0.1 did, in order to recognise the clips that it stored. Nothing is ever written this way.
+    first_release_rules: bool = False
+    encoding: str | None = option(None, "NAME", "of text files that are not Unicode, such as cp1251 or shift_jis")
+
+    @cached_property
+    def text(self) -> TextReader:
+        return TextReader(self.encoding)
+
+    @cached_property
+    def json(self) -> JsonReader:
+        return JsonReader(self.text, keep_nan=self.first_release_rules)
+
+    def settle(self, entries: Sequence[Entry]) -> Iterator[str]:
+        """Called with the whole scan, to decide what no single entry can. Yields notes for the summary."""
+        yield from self.text.notes()
+
+    def earlier_table(self, entry: Entry) -> str:
+        """The split that release 0.1 chose for this entry."""
+        return entry.table
+
+    def make_numbers(self, entries: Sequence[Entry], names: Iterable[str], *, decimal_commas: bool = False) -> None:
+        """Turn these columns of text into numbers, each only if all of its cells allow it."""
+        stored = self.precedent.columns if self.precedent else {}
+        for name in names:
+            metas = [entry.meta for entry in entries if name in entry.meta]
+            cells = [meta[name] for meta in metas]
+            is_stored_as_numbers = stored.get(name) in ("int", "float")
+            if not is_stored_as_numbers and (stored.get(name, "null") != "null" or all(map(is_missing, cells))):
+                continue
+            numbers = number_column(cells, decimal_commas=decimal_commas)
+            for meta, number in zip(metas, numbers or (), strict=False):
+                meta[name] = number
 
     @staticmethod
     def size_as_examples(dataset: Dataset) -> int | None:

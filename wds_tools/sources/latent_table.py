@@ -13,15 +13,18 @@ import numpy as np
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeAxis
+from wds_tools.number_text import whole_number, whole_numbers
 from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.csv_files import CsvFile
 from wds_tools.sources.files import TensorFile, find, matching
-from wds_tools.sources.text import csv_records, read_json, whole_number, whole_numbers
+from wds_tools.sources.json_files import Record
 from wds_tools.units import counted, require_integer
 
 CAPTIONS = "shared/captions"
 STATS = "shared/stats"
 _MANIFESTS = ("latents_256_manifest_labeled.csv", "latents_256_manifest.csv", "latents_256_manifests/part_*.csv")
 _REQUIRED = ("global_idx", "latent_file", "latent_row")
+_TYPED = {*_REQUIRED, "clip_idx", "n_copies", "caption_ids", "clip_path", "source_file"}  # the layout knows their types
 _STATS = ("latents_mean", "latents_std")
 _LINKS = {"caption_ids": CAPTIONS}
 
@@ -38,6 +41,8 @@ class LatentTable(Layout):
 
     def __post_init__(self) -> None:
         require_integer("--val-mod", self.val_mod, 1)
+        self._other_columns: set[str] = set()
+        self._has_decimal_commas = True
 
     def _manifests(self) -> list[Path]:
         if self.manifest:
@@ -51,17 +56,14 @@ class LatentTable(Layout):
         manifests = self._manifests()
         if not manifests:
             raise DataError(f"{self.path} has none of {self.looks_for}. Pass --manifest FILE.")
-        yield (
-            f"Manifest: {manifests[0]}"
-            + f" and {counted(len(manifests) - 1, 'more part')}" * (len(manifests) > 1)
-            + "."
-        )
+        more = f" and {counted(len(manifests) - 1, 'more part')}" if len(manifests) > 1 else ""
+        yield f"Manifest: {manifests[0]}{more}."
         captions = list(self._scan_captions(manifests[0].parent))
         yield from captions
 
         files: dict[str, TensorFile] = {}
         entries = []
-        for record in (record for path in manifests for record in csv_records(path, _REQUIRED)):
+        for record in self._records(manifests):
             entry = attempt(record.origin, self._entry, record.origin, record.value, files, len(captions))
             if isinstance(entry, DataError):
                 yield entry
@@ -72,6 +74,18 @@ class LatentTable(Layout):
             yield f"No video is named on {counted(blank, 'line')}. They count as one video, which goes to val."
         yield from _scan_stats(list(files.values()))
 
+    def _records(self, manifests: list[Path]) -> Iterator[Record]:
+        for path in manifests:
+            file = CsvFile(self.text.read(path), str(path), _REQUIRED)
+            self._other_columns |= set(file.header) - _TYPED
+            self._has_decimal_commas &= file.has_decimal_commas
+            yield from file.records()
+
+    def settle(self, entries: Sequence[Entry]) -> Iterator[str]:
+        clips = [entry for entry in entries if entry.table not in (CAPTIONS, STATS)]
+        self.make_numbers(clips, self._other_columns, decimal_commas=self._has_decimal_commas)
+        return super().settle(entries)
+
     def _scan_captions(self, beside: Path) -> Iterator[Entry]:
         found = (folder / "captions.json" for folder in (beside, Path(self.path)))
         path = Path(self.captions) if self.captions else next((each for each in found if each.exists()), None)
@@ -79,7 +93,9 @@ class LatentTable(Layout):
             if self.text_embeds:
                 raise DataError(f"--text-embeds needs captions, but {beside} has no captions.json. Pass --captions.")
             return
-        texts = read_json(path)
+        texts = self.json.read(path)
+        if isinstance(texts, list):
+            texts = ["" if text is None else text for text in texts]
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts) or texts[:1] != [""]:
             raise DataError(f'{path}: it must be a list of texts whose entry 0 is "". Mend it.')
         size, stamp = 0, ""

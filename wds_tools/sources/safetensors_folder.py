@@ -1,5 +1,6 @@
 """The safetensors layout: one file a clip, with optional .txt and .json beside it."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,11 @@ from typing import Any
 import xxhash
 
 from wds_tools.errors import DataError
-from wds_tools.format.clips import Clip
+from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeOption, TimeRule, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.files import TensorFile, walk
-from wds_tools.sources.text import read_json, read_text
 from wds_tools.units import require_fraction, some
 
 _SUFFIX = ".safetensors"
@@ -29,6 +29,16 @@ def check_timed_names(rules: Sequence[TimeRule], tensors: Collection[str]) -> No
     for rule in rules:
         if rule.name not in tensors:
             raise ValueError(f"--time-axis names {rule.name}, which no clip has. They have: {some(sorted(tensors))}.")
+
+
+def _sidecar_names(files: Sequence[str]) -> dict[tuple[str, str], str]:
+    """By clip and lower-case extension. Of `a.TXT` and `a.txt`, the second sorts last and wins."""
+    names = {}
+    for name in files:
+        clip, _, extension = name.rpartition(".")
+        if extension.lower() in ("txt", "json"):
+            names[clip, extension.lower()] = name
+    return names
 
 
 @dataclass(kw_only=True)
@@ -54,10 +64,13 @@ class SafetensorsFolder(Layout):
         return next(self._names(), None)
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        names = sorted(self._names())
+        files = sorted(os.listdir(self._root) if self._only else walk(self._root))
+        names = self._only or [name for name in files if name.lower().endswith(_SUFFIX)]
+        self._sidecar_names = _sidecar_names(files)
         self._refuse_musubi(names)
         tensors: set[str] = set()
         yield from map_files(lambda name: attempt(str(self._root / name), self._entry, name, tensors), names)
+        self._sidecar_names = {}  # workers need none of them
         if tensors:
             check_timed_names(self._rules, tensors)
         if not self._rules:
@@ -84,18 +97,33 @@ class SafetensorsFolder(Layout):
     def _entry(self, name: str, tensors: set[str]) -> Entry:
         file, clip = TensorFile(self._root / name), name[: -len(_SUFFIX)]
         tensors.update(file.shapes)
-        resolve_time(self._rules, file.shapes)
+        for main in resolve_time(self._rules, file.shapes)[:1]:
+            check_steps(main.name, file.shapes[main.name], main.axis)
         meta: dict[str, Any] = dict(file.metadata)
-        text, extra = self._root / f"{clip}.txt", self._root / f"{clip}.json"
-        if text.exists():
-            meta["txt_text" if "text" in meta else "text"] = read_text(text).strip()
-        if extra.exists():
-            found = read_json(extra)
-            for key, value in found.items() if isinstance(found, dict) else [("json", found)]:
-                meta[f"json_{key}" if key in meta else key] = value
+        for sidecar in self._sidecars(clip):
+            meta |= self._sidecar_columns(sidecar, meta)
         held_out = xxhash.xxh3_64_intdigest(clip.encode(errors="replace")) < self.val_fraction * 2**64
         table = "val" if held_out else "train"
         return Entry(table=table, id=clip, size=file.size, meta=meta, ref=name, origin=str(file.path), stamp=file.stamp)
+
+    def _sidecars(self, clip: str) -> Iterator[Path]:
+        """The caption, then the JSON, whichever case their extensions have."""
+        for extension in ("txt", "json"):
+            name = self._sidecar_names.get((clip, extension))
+            if name and (name.endswith(extension) or not self.first_release_rules):
+                yield self._root / name
+
+    def _sidecar_columns(self, path: Path, taken: Collection[str]) -> dict[str, Any]:
+        extension = path.suffix[1:]
+        is_caption = extension.lower() == "txt"
+        found = {"text": self.text.read(path).strip()} if is_caption else self.json.read(path)
+        if not isinstance(found, dict):
+            found = {"json": found}
+        columns = {f"{extension.lower()}_{key}" if key in taken else key: value for key, value in found.items()}
+        if self.precedent and not extension.islower():
+            # Release 0.1 passed over such files, and a dataset gains no columns by an append.
+            return {key: value for key, value in columns.items() if key in self.precedent.columns}
+        return columns
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         return (attempt(entry.origin, self._read, entry.ref) for entry in entries)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from wds_tools.dataset import Dataset
 from wds_tools.errors import DataError
-from wds_tools.format.clips import Clip
+from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeAxis
+from wds_tools.number_text import whole_numbers
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.files import TensorFile, in_or_beside, is_clutter
-from wds_tools.sources.text import read_json, whole_numbers
+from wds_tools.sources.json_files import JsonReader
 from wds_tools.units import counted, require_integer, some
 
 CHUNK_FRAMES = 17
@@ -78,7 +79,7 @@ class StreamCache(Layout):
         lists = Path(self.lists) if self.lists else in_or_beside(root, "data_lists")
         folders = {path.name for path in root.iterdir() if path.is_dir() and not is_clutter(path.name, folder=True)}
         folders -= {lists.name} if lists and lists.parent == root else set()
-        keep, flagged = _read_lists(lists) if lists else (folders, {})
+        keep, flagged = _read_lists(self.json, lists) if lists else (folders, {})
         yield f"Lists: {lists}." if lists else "No data_lists folder was found, so all clips are kept."
 
         clips: list[Entry] = []
@@ -117,6 +118,7 @@ class StreamCache(Layout):
         if not kept and not evaluation:
             return _Scanned(left_out="not in the keep list")
         latents, flagged = stream.need("duv", 4)[1], [] if evaluation else flagged
+        check_steps("duv", stream.shapes["duv"], 1)
         if not latents or latents % CHUNK_LATENTS or not evaluation and stream.need("target", 2)[1] != latents:
             shapes = {name: list(shape) for name, shape in stream.shapes.items()}
             raise DataError(f"{stream.path}: axis 1 must be one multiple of {CHUNK_LATENTS} in all of {shapes}")
@@ -168,9 +170,9 @@ def _read(entry: Entry) -> Clip:
     return Clip(tensors=tensors, time=time, span=CHUNK_LATENTS)
 
 
-def _read_lists(folder: Path) -> tuple[set[str], dict[str, list[int]]]:
+def _read_lists(reader: JsonReader, folder: Path) -> tuple[set[str], dict[str, list[int]]]:
     clips, windows = folder / "clips.json", folder / "bad_windows.json"
-    listed, flagged = read_json(clips), read_json(windows)
+    listed, flagged = reader.read(clips), reader.read(windows)
     keep = listed.get("keep") if isinstance(listed, dict) else None
     if not isinstance(keep, list) or not all(type(name) in (str, int) and "/" not in str(name) for name in keep):
         raise DataError(f'{clips}: it must look like {{"keep": ["clip_0001", ...]}}. Mend it.')

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from wds_tools.errors import DataError
-from wds_tools.format.clips import Clip
+from wds_tools.format.clips import MAX_EMPTY_STEPS, Clip
 from wds_tools.format.metadata import plain
 from wds_tools.format.tensors import RawTensor
 from wds_tools.format.timing import TimeAxis
+from wds_tools.number_text import whole_number
 from wds_tools.sources.base import Entry, Layout, attempt, option
 from wds_tools.sources.files import in_or_beside, matching, open_file, stamp_of
-from wds_tools.sources.text import whole_number
 from wds_tools.units import counted
 
 PROMPTS = "shared/prompts"
@@ -59,6 +59,8 @@ def _need(saved: dict[str, Any], name: str, axes: int, path: Path) -> RawTensor:
         raise DataError(
             f"{path}: it needs a tensor {name} of {axes} axes or more, but has {', '.join(map(str, saved))}"
         )
+    if not saved[name].numel() and max(saved[name].shape) > MAX_EMPTY_STEPS:
+        raise DataError(f"{path}: {name} has shape {list(saved[name].shape)}, and so no values. Write it again")
     return RawTensor.of(saved[name])
 
 

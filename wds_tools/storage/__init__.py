@@ -4,20 +4,16 @@ import glob
 import os
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
-from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
-
-from braceexpand import braceexpand
 
 from wds_tools.errors import MissingFileError
 from wds_tools.storage.base import Store, redact
 from wds_tools.storage.local import LocalStore
+from wds_tools.storage.patterns import expand_braces, glob_matches
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
-MAX_PATTERN_FILES = 1_000_000
 
 
 def scheme_of(location: Location) -> str:
@@ -40,6 +36,10 @@ def open_store(location: Location, options: StorageOptions = None) -> Store:
         from wds_tools.storage.s3 import S3Store
 
         return S3Store(url, dict(options or {}))
+    if scheme == "hf":
+        from wds_tools.storage.hub import HubStore
+
+        return HubStore(url, dict(options or {}))
     from wds_tools.storage.other import FsspecStore
 
     return FsspecStore(url, dict(options or {}))
@@ -75,13 +75,7 @@ def expand(pattern: Location, options: StorageOptions = None) -> list[str]:
     text = os.fspath(pattern)
     if os.path.isfile(text):
         return [text]
-    try:
-        names = list(islice(braceexpand(text), MAX_PATTERN_FILES + 1))
-    except ValueError:
-        raise ValueError(f"{redact(text)} has unbalanced braces. Write it like shard-{{000..099}}.tar") from None
-    if len(names) > MAX_PATTERN_FILES:
-        raise ValueError(f"{redact(text)} names more than {MAX_PATTERN_FILES:,} files. Narrow the pattern.")
-    found = [each for name in names for each in _glob(name, options)]
+    found = [each for name in expand_braces(text) for each in _glob(name, options)]
     if not found:
         raise MissingFileError(f"No file matches {redact(text)}. Check the pattern.")
     return found
@@ -92,7 +86,12 @@ def _glob(pattern: str, options: StorageOptions) -> list[str]:
     if not magic or scheme_of(pattern) in ("http", "https") or os.path.isfile(pattern):
         return [pattern]
     if not scheme_of(pattern):
-        return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+        return sorted(set(filter(_is_no_folder, glob.glob(os.path.expanduser(pattern), recursive=True))))
     folder = pattern[: magic.start()].rpartition("/")[0]
-    names = (f"{folder}/{path}" for path in open_store(folder, options).list())
-    return sorted(name for name in names if fnmatchcase(name, pattern))
+    parts = pattern[len(folder) + 1 :].split("/")
+    paths = open_store(folder, options).list()
+    return sorted(f"{folder}/{path}" for path in paths if glob_matches(parts, path.split("/")))
+
+
+def _is_no_folder(path: str) -> bool:
+    return not os.path.isdir(path)  # a broken link stays, so that it is reported

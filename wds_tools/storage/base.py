@@ -7,12 +7,24 @@ from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import xxhash
+
 from wds_tools.errors import DataError, MissingFileError
+
+_KEEP_BEFORE_AT = ("abfs", "abfss", "az", "adl", "wasb", "wasbs", "hf")  # container@account, model@revision
 
 
 def redact(url: str) -> str:
     """`url` without its password or signature, fit for a message or a manifest."""
-    return re.sub(r"(?<=://)[^/@]*@", "", url.partition("?")[0]) if "://" in url else url
+    scheme, is_url, rest = url.partition("://")
+    if not is_url:
+        return url
+    before, _, query = rest.partition("?")
+    if scheme.lower() in ("http", "https") or scheme.lower() != "s3" and "=" in query:  # else it is a wildcard
+        rest = before
+    if scheme.lower() not in _KEEP_BEFORE_AT or re.match(r"[^/@]*:[^/]*@", rest):
+        rest = re.sub(r"^[^/]*@", "", rest)
+    return f"{scheme}://{rest}"
 
 
 class Range(ABC):
@@ -68,8 +80,19 @@ class Store(ABC):
         raise self._read_only()
 
     def stamps(self) -> dict[str, str]:
-        """For every file, text that changes when the file does."""
-        return {path: str(size) for path, size in self.list().items()}
+        """Every file, with its `stamp` if the listing gives that at no further cost, and otherwise with empty text."""
+        return dict.fromkeys(self.list(), "")
+
+    def stamp(self, path: str) -> str:
+        """Text that changes when the file does. Where a store says nothing of the kind, the file is read."""
+        digest, size = xxhash.xxh3_64(), self.size(path)
+        buffer = memoryview(bytearray(1 << 20))
+        with self.open_range(path, 0, size) as stretch:
+            for offset in range(0, size, len(buffer)):
+                piece = buffer[: size - offset]
+                stretch.fill([piece])
+                digest.update(piece)
+        return digest.hexdigest()
 
     def discard_unfinished(self, paths: Collection[str]) -> None:  # noqa: B027
         """Remove what killed writers of `paths` left behind."""

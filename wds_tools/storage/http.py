@@ -4,18 +4,17 @@ import http.client
 import os
 import re
 import time
-import urllib.request
 import warnings
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import urllib3
 from urllib3 import BaseHTTPResponse
 
 from wds_tools.errors import MissingFileError, StoreError
-from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Range, Store, redact
+from wds_tools.storage.connections import Route, login_in
 from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries
 
 _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
@@ -27,42 +26,28 @@ _PIECE = 256 << 10  # stays in the processor's cache until it is copied
 _LEAST_PROGRESS = 64 << 10
 
 
-class _Pools:
-    def __init__(self) -> None:
-        self._by_host: dict[str, urllib3.PoolManager] = {}
-
-    def for_url(self, url: str) -> urllib3.PoolManager:
-        parts = urlsplit(url)
-        if parts.netloc not in self._by_host:
-            settings: dict[str, Any] = {"maxsize": 64, "ca_certs": os.environ.get("AWS_CA_BUNDLE")}
-            proxy = urllib.request.getproxies().get(parts.scheme)
-            if proxy and not urllib.request.proxy_bypass(parts.netloc):
-                self._by_host[parts.netloc] = urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, True), **settings)
-            else:
-                self._by_host[parts.netloc] = urllib3.PoolManager(**settings)
-        return self._by_host[parts.netloc]
-
-
-def _login(url: str, proxy: bool = False) -> dict[str, str]:
-    auth = urllib3.util.parse_url(url).auth
-    return urllib3.make_headers(**{"proxy_basic_auth" if proxy else "basic_auth": unquote(auth)}) if auth else {}  # type: ignore[arg-type]
-
-
-_pools = PerProcess(_Pools)
-
-
 class HttpStore(Store):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.url = redact(url).rstrip("/")
         self.patience = Patience.take_from(options)
         self.reached = False
+        self._routes: dict[str, Route] = {}  # by host
         self._query = "".join(url.partition("?")[1:])
         self._headers = {**self._credentials(url), **options.pop("headers", {})}
         if options:
             raise ValueError(f"Unknown storage_options for {self.url}: {', '.join(options)}. See docs/storage.md.")
 
     def _credentials(self, url: str) -> dict[str, str]:
-        return _login(url)
+        return urllib3.make_headers(basic_auth=login_in(url))
+
+    def _ca_bundle(self) -> str | None:
+        return os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
+
+    def _headers_for(self, address: str) -> dict[str, str]:
+        return self._headers
+
+    def _note_success(self, path: str, response: BaseHTTPResponse) -> None:
+        """For stores that learn from a response."""
 
     def _address(self, path: str) -> str:
         return f"{self.url}/{quote(path)}{self._query}"
@@ -82,24 +67,12 @@ class HttpStore(Store):
 
     def request(self, path: str, offset: int, size: int, retries: Retries) -> BaseHTTPResponse:
         """A response with status 200, 206 or 416, whose body is unread."""
-        headers = {**self._headers, "Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
         recovered = False
         while True:
             address = self._address(path)
             try:
-                response = (
-                    _pools.get()
-                    .for_url(address)
-                    .urlopen(
-                        "GET",
-                        address,
-                        headers=headers,
-                        preload_content=False,
-                        decode_content=False,
-                        retries=_ONLY_REDIRECTS,
-                        timeout=self.patience.timeout_seconds,
-                    )
-                )
+                response = self._get(address, self._headers_for(address) | wanted)
             except _NETWORK_ERRORS as error:
                 # Only the kind is shown: the error's text may hold the signed URL.
                 cause = getattr(error, "reason", None) or error
@@ -108,22 +81,51 @@ class HttpStore(Store):
                 continue
             self.reached = True
             if response.status in (200, 206, 416):
+                self._note_success(path, response)
                 return response
             body = _excerpt(response, 4096, self.patience.timeout_seconds).decode(errors="replace")
             if response.status in PASSING_STATUSES:
-                retries.pause(f"the store answers {response.status}")
+                retries.pause(f"the store answers {response.status}", retry_after=response.headers.get("Retry-After"))
             elif not recovered and self._recover(path, response, body):
                 recovered = True
             else:
                 code = re.search(r"<Code>(\w+)</Code>", body)
                 raise self.refusal(path, response.status, code[1] if code else response.reason or "")
 
+    def _get(self, address: str, headers: dict[str, str]) -> BaseHTTPResponse:
+        host = urlsplit(address).netloc
+        if host not in self._routes:
+            self._routes[host] = Route.to(address, self._ca_bundle())
+        pool = self._routes[host].pool()
+        return pool.urlopen(
+            "GET",
+            address,
+            headers=headers,
+            preload_content=False,
+            decode_content=False,
+            retries=_ONLY_REDIRECTS,
+            timeout=self.patience.timeout_seconds,
+        )
+
     def size(self, path: str) -> int:
         return self._size_and_head(path, 1)[0]
 
+    def stamp(self, path: str) -> str:
+        response = self.request(path, 0, 1, Retries(self.name(path), self.patience))
+        _excerpt(response, 1, self.patience.timeout_seconds)
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        return f"{self.size(path)} {version}" if version else super().stamp(path)
+
     def _size_and_head(self, path: str, most: int = _LEAST_PROGRESS) -> tuple[int, bytes]:
         # GET, because a signed URL is good for one verb only.
-        response = self.request(path, 0, most, Retries(self.name(path), self.patience))
+        retries = Retries(self.name(path), self.patience)
+        response = self.request(path, 0, most, retries)
+        while response.status == 200 and response.length_remaining is None:
+            try:
+                return _counted(response, most)
+            except _NETWORK_ERRORS as error:
+                retries.pause(f"the response broke off ({type(error).__name__})")
+            response = self.request(path, 0, most, retries)
         head = _excerpt(response, most, self.patience.timeout_seconds)
         if response.status == 416:
             return 0, b""
@@ -135,6 +137,18 @@ class HttpStore(Store):
 
     def open_range(self, path: str, offset: int, size: int) -> Range:
         return _HttpRange(self, path, offset, offset + size)
+
+
+def _counted(response: BaseHTTPResponse, most: int) -> tuple[int, bytes]:
+    """The size of a body that does not state it, and its first bytes."""
+    size, head = 0, b""
+    try:
+        while data := response.read1(_PIECE):
+            head += data[: most - len(head)]
+            size += len(data)
+    finally:
+        _finish(response)
+    return size, head
 
 
 def _excerpt(response: BaseHTTPResponse, most: int, seconds: float) -> bytes:
@@ -186,6 +200,8 @@ class _HttpRange(Range):
         if time.monotonic() > self._deadline:
             raise TimeoutError
         data = response.read1(min(self._unwanted, _PIECE) or most)
+        if not data and response.chunked:  # it ended in good order, or urllib3 would have raised
+            raise self._store.cut_off(self._path, self._end)
         if not data:
             raise http.client.IncompleteRead(b"")
         self._since_check += len(data)

@@ -15,6 +15,7 @@ from wds_tools.storage.local import file_identity
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
 _REQUEST_BYTES = 32 << 20
 _UNFINISHED = ".unfinished"
+_TELLING = ("etag", "generation", "mtime", "blob_id", "created", "last_modified", "lastmodified", "modify")
 
 
 class FsspecStore(Store):
@@ -68,17 +69,22 @@ class FsspecStore(Store):
     @contextmanager
     def create(self, path: str) -> Iterator[Sink]:
         # Drivers publish whatever was written when a file is closed, so it gets its name afterwards.
+        unfinished = path + _UNFINISHED
         with self.at(path) as (system, name):
             with suppress(OSError):
                 system.makedirs(name.rpartition("/")[0], exist_ok=True)
-            try:
-                with system.open(name + _UNFINISHED, "wb") as file:
-                    yield file
+            file = system.open(name + _UNFINISHED, "wb")
+        try:
+            yield _FsspecSink(self, path, file)
+            with self.at(path):
+                file.close()
                 system.mv(name + _UNFINISHED, name)
-            except BaseException:
-                with suppress(Exception):
-                    system.rm_file(name + _UNFINISHED)
-                raise
+        except BaseException:
+            with suppress(Exception):
+                file.close()
+            with suppress(StoreError):
+                self.delete(unfinished)
+            raise
 
     def delete(self, path: str) -> None:
         with suppress(MissingFileError), self.at(path) as (system, name):
@@ -94,13 +100,34 @@ class FsspecStore(Store):
         return {path: info["size"] for path, info in self._details(folder).items()}
 
     def stamps(self) -> dict[str, str]:
-        telling = ("size", "etag", "generation", "mtime", "blob_id", "created")
-        return {path: str([info.get(name) for name in telling]) for path, info in self._details("").items()}
+        return {path: _stamp_in(info) for path, info in self._details("").items()}
+
+    def stamp(self, path: str) -> str:
+        with self.at(path) as (system, name):
+            info = system.info(name)
+        return _stamp_in(info) or super().stamp(path)
 
     def discard_unfinished(self, paths: Collection[str]) -> None:
         for path in self.list():
             if path.endswith(_UNFINISHED) and path.removesuffix(_UNFINISHED) in paths:
                 self.delete(path)
+
+
+def _stamp_in(info: dict[str, Any]) -> str:
+    """Empty if the driver says nothing that changes with the content."""
+    telling = [value for name, value in sorted(info.items()) if name.lower() in _TELLING and value]
+    return str([info.get("size"), *telling]) if telling else ""
+
+
+class _FsspecSink:
+    """Only its own failures are told as this file's. Those of whoever is writing pass through."""
+
+    def __init__(self, store: FsspecStore, path: str, file: Any) -> None:
+        self._store, self._path, self._file = store, path, file
+
+    def write(self, data: Any) -> None:
+        with self._store.at(self._path):
+            self._file.write(data)
 
 
 class _FsspecRange(Range):

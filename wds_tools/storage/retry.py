@@ -1,18 +1,19 @@
 """Waiting out a store's bad moments."""
 
 import random
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any
 
+import urllib3
+
 from wds_tools.errors import StoreError
+from wds_tools.stopping import end_if_given_up, stop_event
 
 PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 # A store that has never answered is more likely a typing mistake than an outage.
 FIRST_CONTACT_SECONDS = 5.0
 
-_thread = threading.local()
 _jitter = random.SystemRandom()
 
 
@@ -30,9 +31,12 @@ class Patience:
         return cls(**{name: float(options.pop(name)) for name in cls.__dataclass_fields__ if name in options})
 
 
-def give_up_on(event: threading.Event) -> None:
-    """Downloads and retries on this thread end once `event` is set, so leaving a loop never waits for a dead store."""
-    _thread.cancelled = event
+def _seconds_in(retry_after: str | None) -> float:
+    """The header gives seconds or a date."""
+    try:
+        return urllib3.Retry().parse_retry_after(retry_after) if retry_after else 0.0
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0.0
 
 
 class Retries:
@@ -46,20 +50,20 @@ class Retries:
         self._failures, self._since = 0, 0.0
 
     def end_if_given_up(self) -> None:
-        """Ends a download that nobody waits for any more."""
-        given_up = getattr(_thread, "cancelled", None)
-        if given_up and given_up.is_set():
-            raise StoreError(f"{self._name}: the read was given up.")
+        end_if_given_up(self._name)
 
-    def pause(self, problem: str, *, never_reached: bool = False) -> None:
-        """Sleep before the next try, or raise if time is up."""
+    def pause(self, problem: str, *, never_reached: bool = False, retry_after: str | None = None) -> None:
+        """Sleep before the next try, for at least as long as the store asks, or raise if time is up."""
         if not self._failures:
             self._since = time.monotonic()
         self._failures += 1
         waited = time.monotonic() - self._since
-        limit = min(self._patience.retry_seconds, FIRST_CONTACT_SECONDS if never_reached else float("inf"))
-        delay = min(min(0.025 * 2 ** min(self._failures, 10), 3.0) * _jitter.uniform(0.5, 1), limit - waited + 0.001)
-        if waited >= limit or getattr(_thread, "cancelled", threading.Event()).wait(delay):
+        limit = self._patience.retry_seconds
+        if never_reached:
+            limit = min(limit, FIRST_CONTACT_SECONDS)
+        backoff = min(0.025 * 2 ** min(self._failures, 10), 3.0) * _jitter.uniform(0.5, 1)
+        delay = min(max(backoff, _seconds_in(retry_after)), limit - waited + 0.001)
+        if waited >= limit or stop_event().wait(delay):
             raise StoreError(
                 f"{self._name}: {problem}, still after {self._failures} tries in {waited:.0f} s. "
                 "Check the address and the network, or raise retry_seconds in storage_options."

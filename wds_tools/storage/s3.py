@@ -1,41 +1,34 @@
 """S3 and its likes: boto3 signs, lists and writes; reads go by presigned URL."""
 
+import os
 import re
 import time
-from collections import deque
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
 from typing import Any
 
-import boto3
 import botocore.exceptions as boto_errors
-import botocore.session
-from botocore import UNSIGNED
-from botocore.config import Config
-from botocore.loaders import create_loader
 from urllib3 import BaseHTTPResponse
 
 from wds_tools.errors import StoreError
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Sink
 from wds_tools.storage.http import HttpStore
-from wds_tools.storage.retry import PASSING_STATUSES, Retries
-from wds_tools.storage.signing import Signer, plain_signer
+from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries
+from wds_tools.storage.s3_client import Connection, S3Settings, connect
+from wds_tools.storage.s3_upload import Upload
 
-_SESSION_OPTIONS = {
+_SHORT_NAMES = {
     "profile": "profile_name",
     "region": "region_name",
     "key": "aws_access_key_id",
     "secret": "aws_secret_access_key",
     "token": "aws_session_token",
 }
+_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "InternalError")
 # botocore renews temporary credentials ten minutes or more before they expire, so a URL this young is still good.
 _URL_AGE_SECONDS = 300
-_PART_BYTES = 16 << 20
-_PARTS_IN_FLIGHT = 3
-# Parsing the service's description is most of the time that a client takes to make. It is plain data, so it may fork.
-_descriptions = create_loader()
 
 
 class S3Store(HttpStore):
@@ -44,44 +37,39 @@ class S3Store(HttpStore):
         if not re.fullmatch(r"[\w.-]{1,255}", self._bucket):
             raise ValueError("An S3 location is s3://BUCKET/PREFIX. Keys belong in the environment or a profile.")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
-        options = {_SESSION_OPTIONS.get(name, name): value for name, value in options.items()}
-        self._session = {name: options.pop(name) for name in _SESSION_OPTIONS.values() if name in options}
-        self._endpoint, self._anonymous = options.pop("endpoint_url", None), options.pop("anon", False)
+        options = {_SHORT_NAMES.get(name, name): value for name, value in options.items()}
+        names = {each.name for each in fields(S3Settings)} - {"timeout_seconds"}
+        given = {name: options.pop(name) for name in names & options.keys()}
         super().__init__(url, options)
         self.url = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        self._client, self._signer = PerProcess(self._connect), PerProcess(self._make_signer)
+        self._settings = S3Settings(timeout_seconds=self.patience.timeout_seconds, **given)
+        self._connection = PerProcess(self._connect)
         self._signed: dict[str, tuple[str, float]] = {}
 
-    def _make_signer(self) -> Signer | None:
-        return plain_signer(self._bucket, self._endpoint, self._session, anonymous=self._anonymous)
+    def _connect(self) -> Connection:
+        return connect(self._settings)
 
     def _credentials(self, url: str) -> dict[str, str]:
         return {}
 
-    def _connect(self) -> Any:
-        core = botocore.session.get_session()
-        core.register_component("data_loader", _descriptions)
-        session = boto3.Session(**self._session, botocore_session=core)
-        unsigned = self._anonymous or session.get_credentials() is None
-        config = Config(
-            signature_version=UNSIGNED if unsigned else "s3v4",
-            retries={"total_max_attempts": 1},
-            connect_timeout=self.patience.timeout_seconds,
-            read_timeout=4 * self.patience.timeout_seconds,
-        )
-        return session.client("s3", endpoint_url=self._endpoint, config=config)
+    def _ca_bundle(self) -> str | None:
+        return self._connection.get().ca_bundle or os.environ.get("REQUESTS_CA_BUNDLE")
 
-    def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        retries = Retries(self.name(path), self.patience)
+    def _call(self, method: str, path: str, *, once: bool = False, **arguments: Any) -> Any:
+        """`once` is for cleaning up: it is tried even after Ctrl-C, and never again."""
+        retries = Retries(self.name(path), Patience(retry_seconds=0) if once else self.patience)
+        if not once:
+            retries.end_if_given_up()
         while True:
             try:
-                return getattr(self._client.get(), method)(**arguments)
+                return getattr(self._connection.get().client, method)(**arguments)
             except boto_errors.ClientError as error:
-                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                code = error.response.get("Error", {}).get("Code", "")
-                if status not in PASSING_STATUSES and code not in ("RequestTimeout", "IncompleteBody", "InternalError"):
+                answer = error.response.get("ResponseMetadata", {})
+                status, code = answer.get("HTTPStatusCode", 0), error.response.get("Error", {}).get("Code", "")
+                if status not in PASSING_STATUSES and code not in _PASSING_CODES:
                     raise self.refusal(path, status, code) from None
-                retries.pause(f"the store answers {status} {code}")
+                retry_after = answer.get("HTTPHeaders", {}).get("retry-after")
+                retries.pause(f"the store answers {status} {code}", retry_after=retry_after)
             except (boto_errors.ConnectionError, boto_errors.HTTPClientError) as error:
                 never = isinstance(error, boto_errors.ConnectionError) and not self.reached
                 retries.pause(f"no answer ({type(error).__name__})", never_reached=never)
@@ -95,22 +83,20 @@ class S3Store(HttpStore):
         address, signed_at = self._signed.get(path, ("", 0.0))
         if time.time() - signed_at > _URL_AGE_SECONDS:
             where = {"Bucket": self._bucket, "Key": self._prefix + path}
-            if signer := self._signer.get():
-                address = signer.url(where["Key"])
-            else:
-                address = self._call("generate_presigned_url", path, ClientMethod="get_object", Params=where)
+            address = self._call("generate_presigned_url", path, ClientMethod="get_object", Params=where)
             self._signed[path] = address, time.time()
         return address
 
     def _recover(self, path: str, response: BaseHTTPResponse, body: str) -> bool:
         named = re.search(r"<Region>([\w-]+)</Region>", body)
         region = named[1] if named else response.headers.get("x-amz-bucket-region")
-        moved = response.status in (301, 400) and bool(region)
-        if moved:
-            self._session["region_name"] = region
-        elif "expired" not in body.lower():
+        if region and response.status in (301, 400):
+            self._settings = replace(self._settings, region_name=region)
+        elif "expired" in body.lower():
+            self._connection.get().is_stale = True
+        else:
             return False
-        self._client, self._signer, self._signed = PerProcess(self._connect), PerProcess(self._make_signer), {}
+        self._connection, self._signed = PerProcess(self._connect), {}
         return True
 
     def _objects(self, folder: str) -> Iterator[dict[str, Any]]:
@@ -134,7 +120,7 @@ class S3Store(HttpStore):
 
     @contextmanager
     def create(self, path: str) -> Iterator[Sink]:
-        upload = _Upload(self, path)
+        upload = Upload(self, path)
         try:
             yield upload
             upload.finish()
@@ -143,7 +129,7 @@ class S3Store(HttpStore):
             raise
 
     def _uploads(self, prefix: str) -> Iterator[tuple[str, str]]:
-        more: dict[str, str] = {}
+        more: dict[str, Any] = {}
         while True:
             page = self._call("list_multipart_uploads", "", Bucket=self._bucket, Prefix=prefix, **more)
             yield from ((each["Key"], each["UploadId"]) for each in page.get("Uploads", []))
@@ -159,53 +145,3 @@ class S3Store(HttpStore):
             for key, upload_id in [*self._uploads(self._prefix)] or [*self._uploads("")]:
                 if key in keys:
                     self.on_object("abort_multipart_upload", key[len(self._prefix) :], UploadId=upload_id)
-
-
-class _Upload:
-    """Sends parts while the caller goes on writing. A small file is one request."""
-
-    def __init__(self, store: S3Store, path: str) -> None:
-        self._store, self._path = store, path
-        self._buffer = bytearray()
-        self._id = ""
-        self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
-        self._sending: deque[Future[Any]] = deque()
-        self._parts: list[dict[str, Any]] = []
-
-    def write(self, data: Any) -> None:
-        view = memoryview(data).cast("B")
-        while len(view):
-            # S3 allows 10,000 parts, so they grow in a very large file.
-            room = (_PART_BYTES << (len(self._parts) + len(self._sending)) // 1000) - len(self._buffer)
-            self._buffer += view[:room]
-            if len(view) >= room:
-                self._send()
-            view = view[room:]
-
-    def _send(self) -> None:
-        self._id = self._id or self._store.on_object("create_multipart_upload", self._path)["UploadId"]
-        self._wait(_PARTS_IN_FLIGHT - 1)
-        part = {"UploadId": self._id, "PartNumber": len(self._parts) + len(self._sending) + 1, "Body": self._buffer}
-        self._sending.append(self._pool.submit(self._store.on_object, "upload_part", self._path, **part))
-        self._buffer = bytearray()
-
-    def _wait(self, left: int) -> None:
-        while len(self._sending) > left:
-            self._parts.append({"PartNumber": len(self._parts) + 1, "ETag": self._sending.popleft().result()["ETag"]})
-
-    def finish(self) -> None:
-        if not self._id:
-            self._store.on_object("put_object", self._path, Body=self._buffer)
-            return
-        if self._buffer:
-            self._send()
-        self._wait(0)
-        self._pool.shutdown()
-        parts = {"Parts": self._parts}
-        self._store.on_object("complete_multipart_upload", self._path, UploadId=self._id, MultipartUpload=parts)
-
-    def abort(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        if self._id:
-            with suppress(StoreError):
-                self._store.on_object("abort_multipart_upload", self._path, UploadId=self._id)

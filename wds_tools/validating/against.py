@@ -1,9 +1,10 @@
 """A dataset against the source that it was converted from."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from wds_tools.converting.matching import match_entries, stored_clips
+from wds_tools.converting.matching import Matcher, StoredClip, stored_clips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.run import io_errors, open_source
 from wds_tools.converting.scan import scan_source
@@ -15,13 +16,24 @@ _KEEP = "Keep the source, and convert again."
 
 
 def source_faults(
-    dataset: Dataset, location: Any, options: StorageOptions, *, workers: int | None, progress: bool
+    dataset: Dataset,
+    location: Any,
+    options: StorageOptions,
+    *,
+    encoding: str | None,
+    workers: int | None,
+    progress: bool,
 ) -> Iterator[Fault]:
     with io_errors():
-        source, _ = open_source(location, None, {}, options, dataset.manifest)
-        scan, stored = scan_source(source, skip_bad=True, progress=progress), stored_clips(dataset)
+        source, _ = open_source(location, None, {"encoding": encoding} if encoding else {}, options, dataset)
+        scan = scan_source(source, skip_bad=True, progress=progress)
         workers = workers or default_workers(scan.entries)
-        matches = match_entries(dataset, stored, source, scan.entries, workers=workers, progress=progress)
+        matcher = Matcher(dataset, stored_clips(dataset), workers=workers, progress=progress)
+        matches = matcher.match(source, scan.entries)
+        if matcher.unmatched():
+            matcher.match_misread(source, matches)
+    if matcher.misread:
+        yield Fault(None, None, matcher.misread_problem(), _KEEP, True)
     yield from (Fault(None, None, line, "It is not in the dataset.") for line in scan.skipped)
     yield from (
         Fault(None, None, note, "These exist only in the source.", True)
@@ -33,16 +45,22 @@ def source_faults(
         found = dataset.table(table)
         return found.info.shards[found.shard[found.first[row]]].path
 
-    accounted = {match.stored.key for match in matches if match.stored}
-    for match in (match for match in matches if not match.stored):
-        namesakes = (each for each in match.namesakes if each.key not in accounted)
-        if namesake := next(namesakes, None):
-            accounted.add(namesake.key)
+    left_over: dict[str, deque[StoredClip]] = defaultdict(deque)  # by the key of the first clip with their id
+    unmatched_keys = {clip.key for clip in matcher.unmatched()}
+    for match in matches:
+        if match.stored:
+            continue
+        first = match.namesakes[0].key if match.namesakes else ""
+        if first not in left_over:
+            left_over[first].extend(clip for clip in match.namesakes if clip.key in unmatched_keys)
+        if left_over[first]:
+            namesake = left_over[first].popleft()
+            unmatched_keys.remove(namesake.key)
             problem = str(match.error or f"its tensors or metadata differ from {match.entry.origin}")
             yield Fault(shard_of(namesake.table, namesake.row), namesake.key, problem, _KEEP)
         else:
             yield Fault(None, None, f"{match.entry.origin}: {match.entry.id} is not in the dataset", _KEEP)
-    unmatched = [clip for clips in stored.values() for clip in clips if clip.key not in accounted]
+    unmatched = [clip for clip in matcher.unmatched() if clip.key in unmatched_keys]
     if unmatched and dataset.revision > 1:
         problem = f"{len(unmatched):,} stored clips or shared rows are not in this source"
         yield Fault(None, unmatched[0].key, problem, "Check the appended sources too.", True)

@@ -59,10 +59,7 @@ class Survey:
             used.update(dict.fromkeys(names, count))
         usual = self.fields.most_common(1)[0][0] if total else ()
         for names, count in self.fields.items():
-            # `c_1.5-3.json` beside `c_1.7-4.json`, as opposed to a `left.jpg` and `right.jpg` that most samples have.
-            dotted = [name for name in names if "." in name and (2 * used[name] <= total or _is_number_tail(name))]
-            extensions = [name.rpartition(".")[2] for name in names if name in dotted or "." not in name]
-            if len(set(extensions)) < len(extensions) and (len(dotted) > 1 or any(map(_is_number_tail, dotted))):
+            if _are_merged(names, {name for name in names if 2 * used[name] > total}):
                 problem = f"dots in names have merged different samples into one, with the members {some(names)}"
                 yield Fault(
                     *self.first_with[names], problem, "A key ends at its first dot: rename the files without dots."
@@ -71,6 +68,25 @@ class Survey:
                 problem = f"uneven fields: {some(names)} in {counted(count, 'sample')}, "
                 problem += f"but {some(usual)} in {self.fields[usual]:,}"
                 yield Fault(*self.first_with[names], problem, "Readers must allow for missing members.", True)
+
+
+def _are_merged(names: Fields, common: set[str]) -> bool:
+    """Whether these look like `c_1.5-3.json` beside `c_1.7-4.json`, and not like the images of one product.
+
+    `common` are those of the names that most samples have.
+    """
+    dotted = [name for name in names if "." in name]
+    suspects = [name for name in dotted if name not in common or _is_number_tail(name)]
+    plain = [name for name in names if "." not in name]
+    extensions = [name.rpartition(".")[2] for name in suspects + plain]
+    if len(set(extensions)) == len(extensions):
+        return False
+    if any(map(_is_number_tail, suspects)):
+        return True
+    kinds = {name.rpartition(".")[2] for name in dotted}
+    has_member_for_all = any(name not in kinds for name in plain)  # as one .json for several images
+    has_more_of_the_usual = len(kinds) == 1 and bool(common.intersection(names))
+    return len(suspects) > 1 and not has_member_for_all and not has_more_of_the_usual
 
 
 def _is_number_tail(suffix: str) -> bool:

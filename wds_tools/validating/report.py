@@ -4,15 +4,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from wds_tools.errors import DataError
-from wds_tools.units import counted, show_size
+from wds_tools.units import counted, printable, show_size
 
 RESTORE = "Copy the shard again, or convert again."
 REBUILD = "Rebuild the index with: shardify index DATASET"
-
-
-def printable(text: str) -> str:
-    """Names from a tar must not be able to steer a terminal."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True)

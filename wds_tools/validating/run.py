@@ -24,6 +24,7 @@ def validate(
     quick: bool = False,
     values: bool = False,
     against: Any = None,
+    encoding: str | None = None,
     workers: int | None = None,
     progress: bool = True,
     storage_options: StorageOptions = None,
@@ -31,6 +32,8 @@ def validate(
     """Do what `shardify validate` does. If there are errors, raises a DataError whose `report` lists them all."""
     if quick and (values or against is not None):
         raise ValueError("--quick reads no tensors, so it cannot go with --values or --against.")
+    if encoding and against is None:
+        raise ValueError("--encoding is that of a source's text files, so it needs --against.")
     require_integer("--workers", 1 if workers is None else workers, 1)
     checked = "sizes and structure only" if quick else "every byte"
     checked += ", and values" * values + ", and against the source" * (against is not None)
@@ -43,7 +46,9 @@ def validate(
         if isinstance(found, Dataset):
             _check_dataset(report, found, quick, settings)
             if against is not None:
-                report.faults += source_faults(found, against, storage_options, workers=workers, progress=progress)
+                report.faults += source_faults(
+                    found, against, storage_options, encoding=encoding, workers=workers, progress=progress
+                )
         else:
             report.checked = (
                 "end markers only" if quick else "structure (these tars have no checksums)" + ", and values" * values

@@ -1,7 +1,6 @@
 """Reading one shard from end to end: its checksum, its samples, and what is wrong with them."""
 
 import io
-import json
 import math
 import re
 import tarfile
@@ -14,16 +13,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from wds_tools.errors import DataError, StoreError
+from wds_tools.errors import DataError, StoreError, missing_extra
 from wds_tools.format.clips import AUDIO_EXTENSIONS
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import split_key
+from wds_tools.format.members import JSON_EXTENSIONS, MAX_UNZIPPED_BYTES, member_value, parse_json, unzipped
 from wds_tools.format.metadata import Columns, from_json, plain
 from wds_tools.format.shard_writer import MAX_JSON_BYTES
 from wds_tools.format.tar_reader import PIECE, BrokenTarError, Member, Stream, gunzip, walk
 from wds_tools.format.tensors import DTYPES_BY_NAME, TensorType, is_shape, read_header
 from wds_tools.format.timing import time_from_json, time_to_text
 from wds_tools.storage import Store
+from wds_tools.validating.audio import audio_problem, can_decode_audio
 from wds_tools.validating.report import RESTORE, Fault
 from wds_tools.validating.values import TypeCensus, ValueCheck
 
@@ -140,8 +141,10 @@ class _Foreign:
                 self.tensor(f"{suffix}:{name}", kind)
         elif extension == "npy":
             self._npy(member, suffix)
-        elif extension == "json" and member.size <= MAX_JSON_BYTES:
-            self.json(member)
+        elif extension in ("gz", "npz", *JSON_EXTENSIONS) and member.size <= MAX_UNZIPPED_BYTES:
+            self._decode(member, suffix)
+        elif extension in AUDIO_EXTENSIONS and self.values and member.size <= MAX_UNZIPPED_BYTES:
+            self.audio(member, self.take(member.size))
         self.checksum(member.offset + member.size - self.stream.position)
         self.scan.samples[-1].tensors[suffix] = Stored(
             suffix, member.offset, member.size, self._member_hash.intdigest()
@@ -159,11 +162,25 @@ class _Foreign:
             digest.update(view)
         return int(digest.intdigest())
 
-    def json(self, member: Member) -> Any:
-        try:
-            return json.loads(self.take(member.size))
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"it is not valid JSON ({str(error)[:80]})") from None
+    def _decode(self, member: Member, suffix: str) -> None:
+        """As the loader will."""
+        data, name = unzipped(self.take(member.size), f".{suffix}")
+        extension = name.rpartition(".")[2]
+        if extension == "safetensors":
+            read_header(io.BytesIO(data).read, len(data))
+        elif member_value(data, extension) is data and extension in ("npy", "npz"):
+            self._warn_of_pickle(member)
+
+    def _warn_of_pickle(self, member: Member) -> None:
+        self.fault(f"{member.name} holds pickled objects, and so stays bytes", "Save plain arrays.", warning=True)
+
+    def audio(self, member: Member, data: bytes) -> None:
+        if not can_decode_audio():
+            self.scan.faults.append(
+                Fault(None, None, "audio was not decoded", missing_extra("soundfile", "audio"), True)
+            )
+        elif problem := audio_problem(data):
+            self.fault(f"{member.name} {problem}", "Encode the clip again, or leave it out.")
 
     def tensor(self, name: str, kind: TensorType, time_axis: int | None = None) -> int:
         """Read the tensor that comes next, and return its checksum."""
@@ -197,9 +214,7 @@ class _Foreign:
             raise DataError("its npy header is damaged") from None
         left = member.size - len(start) - length
         if dtype.hasobject:
-            self.fault(
-                f"{member.name} holds pickled objects, which are never loaded", "Save plain arrays.", warning=True
-            )
+            self._warn_of_pickle(member)
         elif not is_shape(shape) or math.prod(shape) * dtype.itemsize != left:
             raise DataError(f"it has {left:,} bytes of data, which do not fit shape {list(shape)} of {dtype}")
         elif dtype.name in DTYPES_BY_NAME and dtype.byteorder != ">":
@@ -219,7 +234,11 @@ class _Ours(_Foreign):
             raise DataError("a sample is its JSON, then its tensors or its audio")
         if suffix == "json":
             self._time_axes: dict[str, int] = {}
-            self._describe(sample, self.json(member))
+            self._describe(sample, parse_json(self.take(member.size)))
+        elif suffix in AUDIO_EXTENSIONS and self.values:
+            data = self.take(member.size)
+            sample.tensors[AUDIO] = Stored(suffix, member.offset, member.size, xxhash.xxh3_64_intdigest(data))
+            self.audio(member, data)
         elif suffix in AUDIO_EXTENSIONS:
             sample.tensors[AUDIO] = Stored(suffix, member.offset, member.size, self.checksum(member.size))
         else:

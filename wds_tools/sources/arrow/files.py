@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError, import_extra
 from wds_tools.format.manifest import MANIFEST
+from wds_tools.sources.arrow.paths import LANCE_FOLDER, is_leftover, logged_format
 from wds_tools.sources.files import is_clutter, open_file, stamp_of, walk
-from wds_tools.sources.text import read_json
+from wds_tools.sources.json_files import JsonReader
+from wds_tools.sources.text import TextReader
 from wds_tools.storage import StorageOptions, Store, open_store, scheme_of, split_file
 from wds_tools.storage.base import StoreFile
 
 SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
-_LANCE = "_versions"  # the folder that every Lance dataset has
 _MAX_PAGE_BYTES = 2 << 30
 
 
@@ -31,39 +32,60 @@ class RowGroup:
     memory: int = 0
 
 
+@dataclass
+class Listing:
+    """`stamps` has every table by path, in the order of rows. A Lance dataset is `FOLDER/_versions`."""
+
+    stamps: dict[str, str]
+    leftovers: list[str] = field(default_factory=list)
+    logged_format: str | None = None
+
+
 class ArrowFiles:
-    def __init__(self, location: str, options: StorageOptions) -> None:
+    def __init__(self, location: str, options: StorageOptions, *, first_release_rules: bool = False) -> None:
         single = location.lower().endswith(SUFFIXES) if scheme_of(location) else os.path.isfile(location)
         folder, self._only = split_file(location) if single else (location, "")
         self.store: Store = open_store(folder, options)
+        self._first_release_rules = first_release_rules
+        self._int96_unit = "ns" if first_release_rules else "us"  # nanoseconds wrap around after the year 2262
 
-    def listing(self) -> dict[str, str]:
-        """The stamp of every table, by path, in the order of rows. A Lance dataset is `FOLDER/_versions`."""
-        remote = {}
-        if self.store.remote:
-            remote = {self._only: str(self.store.size(self._only))} if self._only else self.store.stamps()
-        paths = [self._only] if self._only else filter(_is_kept, remote or self._walk())
-        tables: dict[str, list[str]] = {}
-        paths = sorted(paths)
-        indexes = {self._index_folder(path) for path in paths if os.path.basename(path) == MANIFEST}
+    def listing(self) -> Listing:
+        if self._only:
+            return Listing({self._only: self._stamp(self._only)})
+        stamps = self.store.stamps() if self.store.remote else {}
+        everything = sorted(stamps if self.store.remote else walk(Path(self.store.url)))
+        paths = self._without_indexes([path for path in everything if _is_kept(path)])
+        versions: dict[str, list[str]] = {}  # of each Lance dataset
         for path in paths:
-            folder, name = os.path.split(path)
-            if folder in indexes:
-                continue
-            if os.path.basename(folder) == _LANCE:
-                tables.setdefault(os.path.dirname(folder) + "/", []).append(path)
-            elif name == "state.json" or name.lower().endswith(SUFFIXES):
-                tables[path] = [path]
-        lance = tuple(name.removeprefix("/") for name in tables if name.endswith("/"))
-        order = {name: (name, 0) for name in tables if not name.startswith(lance) and not name.endswith("/")}
-        for state in [name for name in order if os.path.basename(name) == "state.json"]:
-            self._follow_state(state, order)
-        order |= {folder + _LANCE: (folder, 0) for folder in lance}
-        stamps = {folder + _LANCE: " ".join(tables[folder or "/"]) for folder in lance}
-        return {
-            name: stamps.get(name) or remote.get(name) or self._stamp(name)
-            for name in sorted(order, key=order.__getitem__)
-        }
+            if is_lance(os.path.dirname(path)):
+                versions.setdefault(os.path.dirname(path), []).append(path)
+        stamps |= {name: " ".join(files) for name, files in versions.items()}
+
+        lance_folders = tuple(name.removesuffix(LANCE_FOLDER) for name in versions)
+        others = [path for path in paths if not path.startswith(lance_folders)]
+        order = {path: (path, 0) for path in others if path.lower().endswith(SUFFIXES)}
+        order |= {name: (name.removesuffix(LANCE_FOLDER), 0) for name in versions}
+        leftovers = [] if self._first_release_rules else [path for path in order if is_leftover(path)]
+        for path in others:
+            if os.path.basename(path) == "state.json":
+                self._follow_state(path, order)
+        tables = sorted(order.keys() - leftovers, key=order.__getitem__)
+        stamps = {path: stamps.get(path) or self._stamp(path) for path in tables}
+        return Listing(stamps, leftovers, self._logged_format(everything))
+
+    def _without_indexes(self, paths: list[str]) -> list[str]:
+        indexes = {self._index_folder(path) for path in paths if os.path.basename(path) == MANIFEST}
+        return [path for path in paths if os.path.dirname(path) not in indexes]
+
+    def _logged_format(self, paths: list[str]) -> str | None:
+        if not self.store.remote:  # the source may be one partition of such a table
+            source = Path(self.store.url)
+            folders = [source]
+            while "=" in folders[-1].name:
+                folders.append(folders[-1].parent)
+            logs = [f"{log}/" for log in ("_delta_log", ".hoodie") for each in folders if (each / log).is_dir()]
+            paths = logs + paths
+        return next(filter(None, map(logged_format, paths)), None)
 
     def _index_folder(self, manifest: str) -> str | None:
         """Where a converted dataset keeps its Parquet index, which must not be taken for rows."""
@@ -74,18 +96,17 @@ class ArrowFiles:
             raise ValueError(f"{self.store.url} is already a dataset. To move it, use: shardify copy")
         return os.path.join(os.path.dirname(manifest), "index")
 
-    def _walk(self) -> Iterator[str]:
-        return iter(()) if self.store.remote else walk(Path(self.store.url))
-
     def _stamp(self, path: str) -> str:
+        if self.store.remote:
+            return self.store.stamp(path)
         name = self.store.name(path)
         return stamp_of(os.stat(name)) if os.path.exists(name) else ""
 
     def _follow_state(self, state: str, order: dict[str, tuple[str, int]]) -> None:
         """A `save_to_disk` folder holds the files that its state.json lists, in that order, and caches."""
-        del order[state]
         name = Path(self.store.name(state))
-        document = read_json(name, self.store.read(state) if self.store.remote else None)
+        text = TextReader()
+        document = JsonReader(text).parse(text.decode(self.store.read(state), str(name)), name)
         if not isinstance(document, dict) or "_data_files" not in document:
             return
         folder = os.path.dirname(state)
@@ -128,7 +149,13 @@ class ArrowFiles:
     def _parquet(self, path: str) -> list[RowGroup]:
         # With a buffer, Arrow reads a page at a time instead of a row group's whole column.
         source = StoreFile(self.store, path) if self.store.remote else pa.OSFile(self.store.name(path))
-        file = pq.ParquetFile(source, buffer_size=8 << 20, pre_buffer=False, page_checksum_verification=True)
+        file = pq.ParquetFile(
+            source,
+            buffer_size=8 << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=self._int96_unit,
+        )
         schema = file.schema_arrow
 
         def group(number: int) -> RowGroup:
@@ -171,20 +198,29 @@ class ArrowFiles:
             dataset = lance.dataset(self.name(path))
         except ValueError as error:
             raise OSError(str(error)) from None
+        schema, blobs = dataset.schema, {}
+        if not self._first_release_rules and any(map(_is_blob, schema)):
+            blobs = {"blob_handling": "all_binary"}  # or a cell is the blob's address
+            schema = pa.schema([pa.field(each.name, pa.large_binary()) if _is_blob(each) else each for each in schema])
 
         def group(fragment: Any) -> RowGroup:
             def batches(columns: Sequence[str], rows: int) -> Iterator[Any]:
                 names = list(columns) or dataset.schema.names[:1]
-                found = fragment.to_batches(columns=names, batch_size=rows, batch_readahead=1)
+                found = fragment.to_batches(columns=names, batch_size=rows, batch_readahead=1, **blobs)
                 return (batch.select(list(columns)) for batch in found)
 
-            return RowGroup(dataset.schema, batches)
+            return RowGroup(schema, batches)
 
         return [group(fragment) for fragment in dataset.get_fragments()]
 
 
 def is_lance(path: str) -> bool:
-    return os.path.basename(path) == _LANCE
+    return os.path.basename(path) == LANCE_FOLDER
+
+
+def _is_blob(column: Any) -> bool:
+    is_marked = (column.metadata or {}).get(b"lance-encoding:blob") == b"true"
+    return is_marked or getattr(column.type, "extension_name", "").startswith("lance.blob")
 
 
 def _is_kept(path: str) -> bool:

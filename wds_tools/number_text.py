@@ -1,0 +1,73 @@
+"""Numbers that arrive as text: in CSV cells, folder names, decimals and filters."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from wds_tools.errors import DataError
+
+Number = int | float
+
+# No leading zero and no plus sign, because 007 and +4930 are codes.
+_NUMBER = re.compile(r"-?(?P<whole>0|[1-9]\d{0,18})(?:\.(?P<fraction>\d+))?(?P<exponent>[eE][+-]?\d{1,3})?", re.ASCII)
+_MISSING = (None, "", "nan", "NaN")
+_INFINITE = ("inf", "-inf", "Infinity", "-Infinity")
+_FLOAT_DIGITS = 17
+
+
+def parse_number(text: str) -> Number | None:
+    """The number that `text` spells, or None if it spells none that 64 bits hold."""
+    match = _NUMBER.fullmatch(text)
+    if not match:
+        return None
+    if not match["fraction"] and not match["exponent"]:
+        return int(text) if -(1 << 63) <= int(text) < 1 << 63 else None
+    digits = (match["whole"] + (match["fraction"] or "")).strip("0")
+    if len(digits) > _FLOAT_DIGITS and not match["exponent"]:  # numpy.savetxt writes 19, with an exponent
+        return None
+    return float(text) if math.isfinite(float(text)) else None
+
+
+def is_missing(cell: object) -> bool:
+    return cell in _MISSING
+
+
+def number_column(cells: Sequence[Any], *, decimal_commas: bool = False) -> list[Number | None] | None:
+    """The cells as numbers, with None for empty ones. None if any other is no number, or would lose digits."""
+    numbers: list[Number | None] = []
+    for cell in cells:
+        if is_missing(cell):
+            numbers.append(None)
+            continue
+        text = str(cell).replace(",", ".") if decimal_commas else str(cell)
+        number = float(text) if text in _INFINITE else parse_number(text)
+        if number is None:
+            return None
+        numbers.append(number)
+    has_floats = any(type(number) is float for number in numbers)
+    if has_floats and any(type(number) is int and abs(number) > 1 << 53 for number in numbers):
+        return None
+    return numbers
+
+
+def whole_number(value: Any, name: str) -> int:
+    """3, 3.0, "3" and "3.0" are all 3. "3.000" may be three thousand, so it is refused."""
+    if type(value) is int or type(value) is float and value.is_integer():
+        return int(value)
+    match = isinstance(value, str) and re.fullmatch(r"([+-]?\d{1,18})(?:[.,](?!000$)0+)?", value.strip(), re.ASCII)
+    if not match:
+        raise DataError(f"{name} must be a whole number in plain digits, but is {str(value)[:60]!r}. Mend it")
+    return int(match[1])
+
+
+def whole_numbers(value: Any, name: str) -> list[int]:
+    """A list of whole numbers, or its JSON text."""
+    try:
+        items = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        items = None
+    if not isinstance(items, list):
+        raise DataError(f"{name} must be a list such as [3, 1], but is {str(value)[:60]!r}. Mend it")
+    return [item if type(item) is int else whole_number(item, f"each of {name}") for item in items]

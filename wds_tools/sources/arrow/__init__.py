@@ -1,0 +1,1 @@
+"""Tables in Parquet, Arrow IPC and Lance: which files hold rows, what their paths say, and what their cells hold."""

@@ -1,0 +1,108 @@
+"""Tables in text, separated by commas, semicolons, tabs or bars, as programs and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Any
+
+from wds_tools.errors import DataError
+from wds_tools.number_text import parse_number
+from wds_tools.sources.json_files import Record
+
+_TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
+
+
+@lru_cache(1024)
+def column_name(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lower())
+
+
+class CsvFile:
+    """The header is the first row that has the `required` columns, however it spells them."""
+
+    def __init__(self, text: str, name: str, required: Collection[str]) -> None:
+        self.name = name
+        self._lines = text.split("\n")
+        self.delimiter, self.titles, self._first_row = self._find_header(required)
+        self.header = list(map(column_name, self.titles))
+        if repeated := {name for name in self.header if name and self.header.count(name) > 1}:
+            raise DataError(f"{self.name}: the column {min(repeated)} stands twice in the header. Remove one")
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        """Spreadsheets separate cells by semicolons in the countries that write 2,5."""
+        return self.delimiter == ";"
+
+    def records(self) -> Iterator[Record]:
+        """Each row as a dict of text, by `column_name`."""
+        start = self._first_row
+        while start < len(self._lines):
+            cells, stop = self._row_at(start)
+            cells = [cell.strip() for cell in cells]
+            is_header = list(map(column_name, cells)) == self.header  # joined files repeat theirs
+            if any(cells) and not is_header:
+                yield Record(start + 1, f"{self.name}, line {start + 1}", self._named(cells), None)
+            start = stop
+
+    def _named(self, cells: list[str]) -> dict[str, str] | DataError:
+        if any(cells[len(self.header) :]):
+            return DataError(f"it has {len(cells)} cells under {len(self.header)} columns. Quote cells with commas")
+        cells = cells + [""] * len(self.header)
+        return {name: cell for name, cell in zip(self.header, cells, strict=False) if name}
+
+    def _reader(self, start: int, delimiter: str) -> Any:
+        lines = (self._lines[number] + "\n" for number in range(start, len(self._lines)))
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+    def _find_header(self, required: Collection[str]) -> tuple[str, list[str], int]:
+        for delimiter in _DELIMITERS:
+            rows = self._reader(0, delimiter)
+            for _ in range(_TITLE_ROWS):
+                try:
+                    titles = [title.strip() for title in next(rows, [])]
+                except csv.Error:
+                    continue
+                if set(map(column_name, required)) <= set(map(column_name, titles)):
+                    return delimiter, titles, rows.line_num
+        wanted = ", ".join(required)
+        raise DataError(f"{self.name}: none of its first {_TITLE_ROWS} rows is a header with the columns {wanted}")
+
+    def _row_at(self, start: int) -> tuple[list[str], int]:
+        """The cells of the row that begins on line `start`, and the line after that row."""
+        unquoted = self._lines[start].split(self.delimiter)
+        if '"' not in self._lines[start]:
+            return unquoted, start + 1
+        # Tab-separated files are mostly written without quoting, so their quotes may be plain text.
+        may_be_unquoted = self.delimiter == "\t" and len(unquoted) <= len(self.header)
+        reader = self._reader(start, self.delimiter)
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            problem = str(error)
+        else:
+            stop = start + reader.line_num
+            merges_cells = may_be_unquoted and len(cells) < len(unquoted) == len(self.header)
+            if not merges_cells and not self._swallows_rows(start, stop):
+                return cells, stop
+            problem = f"a quote opens here and runs over other rows, to line {stop}"
+        if may_be_unquoted:
+            return unquoted, start + 1
+        raise DataError(f"{self.name}, line {start + 1}: not valid CSV ({problem}). Check its quotes")
+
+    def _swallows_rows(self, start: int, stop: int) -> bool:
+        """Whether these lines are several whole rows, rather than one row with line breaks in a cell."""
+        rows = [line.split(self.delimiter) for line in self._lines[start:stop]]
+        whole = [cells for cells in rows if len(cells) >= len(self.header)]
+        if len(whole) < 2:
+            return False
+        if self.delimiter == "\t":
+            return True
+        # Prose has commas too, but it does not have numbers where the rows have them.
+        numbers = [_number_columns(cells) for cells in whole]
+        return bool(numbers[0]) and any(numbers[0] <= others for others in numbers[1:])
+
+
+def _number_columns(cells: list[str]) -> set[int]:
+    return {column for column, cell in enumerate(cells) if parse_number(cell.strip()) is not None}
