@@ -270,3 +270,60 @@ def test_nothing_in_a_tar_is_unpickled(tmp_path):
     same(dataset.fetch("a"), {"pkl": [data], "pth": [data], "pickle.gz": [data], "npy": [None]})
     assert dataset.fetch("b")["npy"] == [npy(np.array([Makes()]))]
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [f"{key}.{number}.jpg" for key, count in zip("abcd", (1, 1, 3, 2), strict=True) for number in range(count)],
+        ["a.json", "a.front.jpg", "b.json", "b.0.jpg", "b.1.jpg", "c.json", "c.jpg", "d.json", "d.x.png", "d.y.png"],
+    ],
+)
+def test_samples_with_different_numbers_of_images_are_sound(tmp_path, members):
+    pack(tmp_path / "a.tar", [(name, b"{}") for name in members])
+    assert "merged" not in run("validate", tmp_path / "a.tar")
+
+
+def npz(**arrays):
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "extension, data, want",
+    [
+        ("cls", b"7\n", 7),
+        ("cls", b"heron", "heron"),
+        ("id", b"\xff", b"\xff"),
+        ("txt", b"caf\xe9", b"caf\xe9"),
+        ("json", b'\xef\xbb\xbf{"a": 1}', {"a": 1}),
+        ("json.gz", gzip.compress(b"[1]", mtime=0), [1]),
+        ("mp", b"\xc1", b"\xc1"),
+        ("npz", npz(a=np.array([{}])), None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tar_that_validates_also_loads(tmp_path, extension, data, want):
+    pack(tmp_path / "a.tar", [(f"a.{extension}", data)])
+    run("index", tmp_path / "a.tar", tmp_path / "d")
+    dataset = loaders.ShardDataset(tmp_path / "d")
+    assert dataset.fetch("a")[extension] == [data if want is None else want]
+    with pytest.raises(ValueError, match="map"):
+        dataset.decode()
+
+
+@pytest.mark.parametrize(
+    "extension, data",
+    [
+        ("json.gz", gzip.compress(b"[1]", mtime=0)[:-5]),
+        ("json.gz", gzip.compress(b"[1", mtime=0)),
+        ("npy.gz", gzip.compress(b"\x93NUMPY", mtime=0)),
+        ("npz", npz(a=np.ones(9))[:-30]),
+        ("jsn", b"{"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_member_that_would_not_load_is_an_error(tmp_path, extension, data):
+    pack(tmp_path / "a.tar", [(f"a.{extension}", data)])
+    assert f"a.{extension} is broken" in run("validate", tmp_path / "a.tar", status=1)

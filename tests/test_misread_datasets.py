@@ -1,0 +1,81 @@
+"""Release 0.1 misread some sources. What it made of them keeps its columns, types and splits, and gains no double.
+
+tests/frozen/misread-1 was made from these sources, with that release: python tests/test_misread_datasets.py FOLDER
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import torch
+from safetensors.torch import save_file
+
+import loaders
+import wds_tools
+
+FROZEN = Path(__file__).parent / "frozen/misread-1"
+
+
+def tables(root, count):
+    for number in range(count):
+        for name in (f"lang=de/valid/{number}", f"lang=fr/{number}"):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            marks = {"ARROW:extension:name": "ray.data.arrow_tensor", "ARROW:extension:metadata": "[1, 2]"}
+            table = pa.table({"x": [[1.0, number]], "id": [name], "score": [Decimal("9.50")]})
+            table = table.cast(table.schema.set(0, table.schema.field(0).with_metadata(marks)))
+            pq.write_table(table, root / f"{name}.parquet")
+    return root
+
+
+def csv(root, count):
+    save_file({"latents": torch.ones(4, 1, 2, 1, 1)}, root / "l.safetensors")
+    lines = [f"{row},l.safetensors,{row},film,{8 + 10 * row}\n" for row in range(count)]
+    (root / "latents_256_manifest.csv").write_text("global_idx,latent_file,latent_row,source_file,fps\n" + "".join(lines))
+    return root
+
+
+def speech(root, count):
+    soundfile.write(root / "a.wav", np.arange(80, dtype=np.int16), 80)
+    lines = [{"text": float("nan"), "offset": 0.0}, {"text": "b", "offset": 0.5}, {"text": "c", "offset": 0.25}]
+    (root / "m.jsonl").write_text("".join(json.dumps({"audio": "a.wav"} | line) + "\n" for line in lines[:count]))
+    return root / "m.jsonl"
+
+
+def sidecars(root, count):
+    for number in range(count):
+        save_file({"x": torch.ones(2)}, root / f"{number}.safetensors")
+        (root / f"{number}.TXT").write_text("caption")
+        (root / f"{number}.json").write_text('{"score": NaN}')
+    return root
+
+
+@pytest.mark.parametrize("source, added", [(tables, 2), (csv, 1), (speech, 1), (sidecars, 1)])
+def test_it_still_matches_its_source_and_takes_only_what_is_new(tmp_path, source, added):
+    dest = shutil.copytree(FROZEN / source.__name__, tmp_path / "d")
+    before = wds_tools.open_dataset(dest).clips()
+    (tmp_path / "s").mkdir()
+    report = wds_tools.validate(dest, against=source(tmp_path / "s", 2), workers=1)
+    assert ("read differently" in str(report)) == (source in (speech, sidecars))
+    wds_tools.convert(source(tmp_path / "s", 3), dest, append=True, workers=1)
+    after = wds_tools.open_dataset(dest)
+    assert after.splits == ["train"] and after.clips().schema == before.schema
+    assert len(after.clips()) == len(before) + added and wds_tools.validate(dest, values=True, workers=1).ok
+
+
+def test_its_numbers_in_text_can_be_filtered_either_way():
+    for condition in (("fps", ">", 9), ("fps", "==", "18")):
+        assert [batch["clip"] for batch in loaders.ShardDataset(FROZEN / "csv", where=[condition])] == [["1"]]
+
+
+if __name__ == "__main__":
+    for each in (tables, csv, speech, sidecars):
+        with tempfile.TemporaryDirectory() as folder:
+            wds_tools.convert(each(Path(folder), 2), Path(sys.argv[1], each.__name__))
