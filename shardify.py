@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -25,6 +26,10 @@ def _show(text: object, *, file: Any = None) -> None:
     print(printable(str(text), keep="\n"), file=file, flush=True)
 
 
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    _show(f"Warning: {message}", file=sys.stderr)
+
+
 def _convert(options: Options) -> object:
     from wds_tools.converting.run import convert
 
@@ -32,7 +37,7 @@ def _convert(options: Options) -> object:
 
 
 def _commit(options: Options) -> object:
-    from wds_tools.converting.commit import commit
+    from wds_tools.writing.commit import commit
 
     return commit(**options)
 
@@ -56,15 +61,77 @@ def _inspect(options: Options) -> object:
 
 
 def _index(options: Options) -> object:
-    from wds_tools.indexing import index
+    from wds_tools.editing.indexing import index
 
     return index(**options)
 
 
 def _copy(options: Options) -> object:
-    from wds_tools.copying import copy_dataset
+    from wds_tools.editing.copying import copy_dataset
 
     return copy_dataset(**options)
+
+
+def _conditions(texts: list[str] | None) -> list[Any] | None:
+    from wds_tools.dataset.where import parse_condition
+
+    return list(map(parse_condition, texts)) if texts else None
+
+
+def _editing(step: Callable[[Any, Options], None]) -> Callable[[Options], object]:
+    def run(options: Options) -> object:
+        from wds_tools.editing.change import edit
+
+        with edit(options.pop("location"), dry_run=options.pop("dry_run")) as change:
+            step(change, options)
+        return change.summary
+
+    return run
+
+
+def _add(change: Any, options: Options) -> None:
+    columns, tensors, on = options.pop("columns"), options.pop("tensors"), options.pop("on")
+    if columns is not None:
+        change.add_columns(columns, on=on or "clip", **options)
+    elif on or options["encoding"]:
+        raise ValueError("--on and --encoding go with --columns. Tensors are joined by clip id.")
+    else:
+        change.add_tensors(tensors, replace=options["replace"])
+
+
+def _drop(change: Any, options: Options) -> None:
+    change.drop(where=_conditions(options.pop("where")), **options)
+
+
+def _split(change: Any, options: Options) -> None:
+    pairs = options.pop("fractions")
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("A split is named twice.")
+    change.split(dict(pairs), **options)
+
+
+def _fraction(text: str) -> tuple[str, float]:
+    name, _, fraction = text.partition("=")
+    try:
+        return name, float(fraction)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} should look like val=0.02") from None
+
+
+def _revert(change: Any, options: Options) -> None:
+    change.revert(**options)
+
+
+def _log(options: Options) -> object:
+    from wds_tools.editing.history import log
+
+    return log(**options)
+
+
+def _repack(options: Options) -> object:
+    from wds_tools.editing.repacking import repack
+
+    return repack(where=_conditions(options.pop("where")), **options)
 
 
 def _from_loaders(name: str) -> Callable[[Options], object]:
@@ -106,6 +173,67 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
             )
 
 
+def _add_writing_options(add: Callable[..., object]) -> None:
+    add("--shard-size", metavar="SIZE", help="the size to aim for (default: 512MB)")
+    add("--span", type=int, metavar="N", help="steps of the main tensor in a sample (default: the layout's choice)")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core, as far as memory allows)")
+    add("--skip-bad", action="store_true", help="leave out and list clips whose data is at fault")
+    add("--append", action="store_true", help="add the clips that the dataset at DEST lacks")
+    add("--overwrite", action="store_true", help="replace the dataset at DEST; other files there stay")
+    add("--dry-run", action="store_true", help="print the plan and write nothing")
+    add("--ray", metavar="ADDRESS", help="run the tasks on Ray: auto, HOST:PORT, or local to start one")
+    add("--part", metavar="I/N", help="write one share of N, counted from 0 or 1; then run commit")
+
+
+def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    def editing(name: str, step: Callable[[Any, Options], None], about: str, example: str) -> argparse.ArgumentParser:
+        parser = command(name, _editing(step), about, example)
+        parser.add_argument("location", metavar="DATASET")
+        parser.add_argument("--dry-run", action="store_true", help="say what would change, and write nothing")
+        return parser
+
+    where: Options = {
+        "action": "append",
+        "metavar": "CONDITION",
+        "help": "such as 'score < 0.3'; if several, all must hold",
+    }
+    encoding: Options = {"metavar": "NAME", "help": "of a text file that is not Unicode, such as cp1251"}
+
+    parser = editing("add", _add, "Add columns or tensors, without touching a tar.", "latents --columns scores.csv")
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--columns", metavar="FILE", help="CSV, JSON Lines or Parquet")
+    either("--tensors", metavar="DATASET", help="a dataset with the same clip ids")
+    add = parser.add_argument
+    add("--on", metavar="COLUMN", help="that the file and the dataset both have (default: clip)")
+    add("--replace", action="store_true", help="replace columns or tensors of the same name")
+    add("--encoding", **encoding)
+
+    add = editing("drop", _drop, "Drop clips, columns or tensors.", "latents --where 'score < 0.3'").add_argument
+    add("--where", **where)
+    add("--clips", metavar="FILE", help="an id on each line, or a table with a clip column")
+    add("--columns", nargs="+", action="extend", metavar="NAME")
+    add("--tensors", nargs="+", action="extend", metavar="NAME")
+    add("--encoding", **encoding)
+
+    add = editing("split", _split, "Hold some train clips out.", "latents val=0.02 --group-by video").add_argument
+    add("fractions", nargs="+", type=_fraction, metavar="SPLIT=FRACTION")
+    add("--group-by", metavar="COLUMN", help="clips with one value of it stay together")
+    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+
+    command("log", _log, "List a dataset's revisions.", "latents").add_argument("location", metavar="DATASET")
+
+    add = editing("revert", _revert, "Make a new revision that equals an earlier one.", "latents 1").add_argument
+    add("revision", type=int, metavar="N")
+
+    about = "Merge, subset, reshard or shuffle datasets into new tars, with their edits."
+    add = command("repack", _repack, about, "january february both --shuffle 0").add_argument
+    add("sources", nargs="+", metavar="DATASET")
+    add("dest", metavar="DEST", help="a new folder or URL")
+    add("--where", **where | {"help": "keep only clips for which it holds, such as 'score >= 0.3'"})
+    add("--shuffle", type=int, metavar="SEED", help="write the clips in a random order")
+    _add_writing_options(add)
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     def settings(about: str, example: str) -> dict[str, Any]:
         shape = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
@@ -131,22 +259,19 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     add = convert.add_argument
     add("source", metavar="SOURCE", help="a folder, or for audio a manifest")
     add("dest", metavar="DEST", help="a new folder or URL")
-    add("--shard-size", metavar="SIZE", help="the size to aim for (default: 512MB)")
-    add("--span", type=int, metavar="N", help="steps of the main tensor in a sample (default: the layout's choice)")
-    add("--workers", type=int, metavar="N", help="processes (default: one a core, as far as memory allows)")
-    add("--skip-bad", action="store_true", help="leave out and list clips whose data is at fault")
-    add("--append", action="store_true", help="add the clips that the dataset at DEST lacks")
-    add("--overwrite", action="store_true", help="replace the dataset at DEST; other files there stay")
-    add("--dry-run", action="store_true", help="print the plan and write nothing")
-    add("--ray", metavar="ADDRESS", help="run the tasks on Ray: auto, HOST:PORT, or local to start one")
-    add("--part", metavar="I/N", help="write one share of N, counted from 0 or 1; then run commit")
+    _add_writing_options(add)
     if chosen == "convert":
         _add_layout_options(convert)
 
     add = command(
-        "commit", _commit, "Finish a conversion after every --part has run.", "s3://bucket/latents"
+        "commit",
+        _commit,
+        "Finish a conversion after every --part has run, or name the ranks that a writer waits for.",
+        "s3://bucket/latents",
     ).add_argument
     add("dest", metavar="DEST")
+
+    _add_editing_commands(command)
 
     target = {"metavar": "TARGET", "help": "a dataset, a tar, a folder of tars, a glob or a brace pattern"}
     add = command(
@@ -210,7 +335,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        result = options.pop("run")(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = options.pop("run")(options)
         if not isinstance(result, int):
             _show(result)
     except BrokenPipeError:

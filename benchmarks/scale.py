@@ -28,8 +28,9 @@ from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
 from benchmarks.workloads import WORKLOADS, Blocks, Rows, Spans, make_source
 from loaders.commands.stages import stage_seconds
-from wds_tools.converting.commit import write_index
-from wds_tools.format.manifest import MANIFEST, Manifest, StoredFile, TableInfo, shard_path
+from wds_tools.format.files import MANIFEST, StoredFile, index_path, shard_path
+from wds_tools.format.index import encode_index
+from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.storage import open_store
 
 SHARDIFY = [sys.executable, "-m", "shardify"]
@@ -126,8 +127,11 @@ print(json.dumps([opened - started, first - opened, max(workers) / 1e6, *imports
 """
 
 
-def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iterator[str]:
-    """One real shard stands in for all, through links. Keys, ids and captions differ; checksums repeat."""
+def many_clips(root: Path, shards: int, per_shard: int = 1000) -> StoredFile:
+    """Make the dataset `root/all`, and return its index file.
+
+    One real shard stands in for all, through links. Keys, ids and captions differ; checksums repeat.
+    """
     with wds_tools.DatasetWriter(root / "one") as writer:
         for i in range(per_shard):
             tensors = {"vae_latent": torch.randn(4, 4), "text_embedding": torch.randn(1 + i % 300, 2)}
@@ -152,14 +156,21 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
     }
     for name, values in (changed | {"shard": pa.array(np.arange(count, dtype=np.int32) // per_shard)}).items():
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
-    index = write_index(store, "train", 1, rows)
-    del rows, changed
+    data = encode_index(rows)
+    index = StoredFile.holding(data, path=index_path("train", 1), rows=count, revision=1)
+    store.write(index.path, data)
+    del rows, changed, data
     files = tuple(StoredFile(**vars(one.shards[0]) | {"path": shard_path("train", n)}) for n in range(shards))
     (root / "all/train").mkdir()
     for file in files:
         os.link(root / "one/train/000000.tar", root / "all" / file.path)
     table = TableInfo(columns=one.columns, shards=files, index=(index,))
     store.write(MANIFEST, Manifest(layout="arrow-rows", tables={"train": table}).encode())
+    return index
+
+
+def large_index(root: Path) -> Iterator[str]:
+    index, store = many_clips(root, 10_000), open_store(root / "all")
     runs = [("first open", "fork", 0)] * 3 + [("again, resumed", "fork", 300_000), ("again", "spawn", 0)]
     for label, method, step in runs:
         if label == "first open":
@@ -176,7 +187,8 @@ def large_index(root: Path, shards: int = 10_000, per_shard: int = 1000) -> Iter
         plain.writelines([piece] * (size_of(root / "wds-tools") >> 20))
     yield f"plainly writing as many bytes as the mapped index has: {time.perf_counter() - started:.2f} s"
     yield f"importing torch and the package: {imports[0]:.2f} s, {imports[1]:.0f} MB"
-    yield f"{count:,} samples: index {index.size / 1e6:.0f} MB, {size_of(root / 'wds-tools') / 1e6:.0f} MB mapped"
+    mapped = size_of(root / "wds-tools")
+    yield f"{index.samples:,} samples: index {index.size / 1e6:.0f} MB, {mapped / 1e6:.0f} MB mapped"
 
 
 def growth(root: Path) -> Iterator[str]:

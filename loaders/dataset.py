@@ -18,9 +18,9 @@ from loaders.schedules.catalog import Settings
 from loaders.schedules.fetching import plan_fetch
 from loaders.schedules.ranks import GivenRanks
 from loaders.schedules.split import SplitSchedule
-from loaders.schedules.where import Condition
-from wds_tools.dataset import open_dataset
-from wds_tools.format.manifest import SHARED
+from wds_tools.dataset.opened import open_dataset
+from wds_tools.dataset.where import Condition
+from wds_tools.format.files import SHARED
 from wds_tools.names import beside
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.units import parse_size, require_integer
@@ -135,7 +135,8 @@ class SharedTable:
         return len(self._schedule.dataset.table(self._name))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        table = self._schedule.dataset.table(self._name)
+        return map(self.__getitem__, np.flatnonzero(~table.is_gap(np.arange(len(table)))).tolist())
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         table = self._schedule.dataset.table(self._name)
@@ -143,6 +144,8 @@ class SharedTable:
         if not -len(table) <= row < len(table):
             raise IndexError(f"{table.name} has {len(table):,} rows, so no row {row}.")
         rows = np.array([row % len(table)])
+        if table.is_gap(rows)[0]:
+            raise IndexError(f"{table.name} has no row {row}: none of the ranks that wrote it gave that number out.")
         plan = {}
         for name in table.tensors:
             if table.has(name, rows)[0]:

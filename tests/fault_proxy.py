@@ -7,11 +7,14 @@ import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from benchmarks.servers import s3_client
+
 
 class FaultProxy(ThreadingHTTPServer):
     """`choose(method, path)` names a fault for a request, or returns None. `log` has (method, path, bytes sent)."""
 
     request_queue_size = 256
+    conditions = None  # or "ignores" or "refuses", as some stores do with a conditional write
 
     def __init__(self, endpoint):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -60,9 +63,17 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(length))
         self.end_headers()
 
+    def write_regardless(self, path, body):
+        """The condition is signed, so the request has to be made anew."""
+        _, bucket, key = path.split("/", 2)
+        s3_client(f"http://{self.server.upstream}").put_object(Bucket=bucket, Key=key, Body=body)
+        return 200
+
     def relay(self):
         server, path = self.server, self.path.partition("?")[0]
         sent, fault = self.rfile.read(int(self.headers.get("Content-Length", 0))), server.choose(self.command, path)
+        if server.conditions and ("If-Match" in self.headers or "If-None-Match" in self.headers):
+            fault = 501 if server.conditions == "refuses" else self.write_regardless(path, sent)
         if isinstance(fault, tuple | int):
             status, body = fault if isinstance(fault, tuple) else (fault, b"")
             server.log.append((self.command, path, 0))

@@ -27,8 +27,8 @@ else:
 with imports:
     import loaders
     import wds_tools
-    from wds_tools.dataset import Dataset
-    from wds_tools.format.manifest import parse_manifest
+    from wds_tools.dataset.opened import Dataset
+    from wds_tools.format.manifest_parsing import parse_manifest
     from wds_tools.format.tensors import read_header
     from wds_tools.validating.shard import scan_shard
     from wds_tools.validating.structure import index_faults

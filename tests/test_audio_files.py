@@ -94,7 +94,9 @@ def test_an_mp3_without_a_length_comes_whole(tmp_path, rate, channels, loud_firs
     wave = np.concatenate([first, hum(3, 200, rate, channels), hum(0.7, 1000, rate, channels)])
     convert(tmp_path, id3(300) + bare_mp3(wave, rate) + b"TAG" + bytes(125), [{}, {"offset": 3.8, "duration": 0.3}])
     whole, end = loaded(tmp_path, rate)
-    assert len(whole) / rate == pytest.approx(4.2, abs=0.25) and len(whole) / rate == pytest.approx(durations(tmp_path)[0])
+    assert len(whole) / rate == pytest.approx(4.2, abs=0.25) and len(whole) / rate == pytest.approx(
+        durations(tmp_path)[0]
+    )
     assert hertz(whole[-rate // 2 :], rate) == pytest.approx(1000, abs=10) == hertz(end, rate)
 
 
@@ -139,7 +141,9 @@ def test_a_cut_off_file_is_refused_and_a_whole_one_is_stored_as_it_is(tmp_path, 
     assert data in next(iter(read_tars(tmp_path / "d").values())).values()
 
 
-@pytest.mark.parametrize("cut", [lambda: bare_mp3(hiss(2))[:-50], lambda: encode(hiss(6), "OGG").rpartition(b"OggS")[0]])
+@pytest.mark.parametrize(
+    "cut", [lambda: bare_mp3(hiss(2))[:-50], lambda: encode(hiss(6), "OGG").rpartition(b"OggS")[0]]
+)
 def test_a_file_that_may_be_cut_off_is_named_and_what_is_left_loads(tmp_path, cut):
     assert "take.bin" in convert(tmp_path, cut())
     assert len(loaded(tmp_path)[0]) / RATE == pytest.approx(durations(tmp_path)[0], abs=0.08)

@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from wds_tools.cells import getter
+from wds_tools.dataset.cells import getter
 
 
 @pytest.mark.parametrize(

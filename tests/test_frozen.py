@@ -1,6 +1,6 @@
 """What users stored opens in every later release, with the same order, draws and bits.
 
-Never change what is in tests/frozen. For a new format version, add a folder: python tests/test_frozen.py FOLDER
+Never change what is in tests/frozen. It was written by: python tests/test_frozen.py FOLDER
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import builders
 import pytest
 import torch
 import webdataset as wds
-from judges import run
+from judges import hashes, run
 
 import loaders
 import wds_tools
@@ -21,7 +21,7 @@ from loaders.order.base import Cursor
 from loaders.order.batching import Batching
 from loaders.order.plain import PlainOrder
 
-VERSIONS = sorted((Path(__file__).parent / "frozen").glob("version-*"))
+ROOT = Path(__file__).parent / "frozen/version-1"
 
 
 def runs(root):
@@ -81,9 +81,8 @@ def assert_same(got, want):
 
 
 @pytest.mark.parametrize("name", runs(Path()))
-@pytest.mark.parametrize("root", VERSIONS, ids=lambda root: root.name)
-def test_a_frozen_run_gives_the_same_batches_and_resumes(root, name):
-    make, want = runs(root)[name], expected(root)[name]
+def test_a_frozen_run_gives_the_same_batches_and_resumes(name):
+    make, want = runs(ROOT)[name], expected(ROOT)[name]
     assert_same(described(second_epoch(make)), want["batches"])
     resumed = loaders.Loader(make(rank=0, world_size=1))
     resumed.load_state_dict(want["state"])
@@ -92,11 +91,18 @@ def test_a_frozen_run_gives_the_same_batches_and_resumes(root, name):
 
 
 def test_frozen_datasets_validate_and_large_orders_hold():
-    assert VERSIONS
-    for root in VERSIONS:
-        reports = [wds_tools.validate(path.parent, workers=1) for path in root.glob("*/dataset.json")]
-        assert len(reports) >= 7 and all(report.ok for report in reports)
-        assert large_orders() == expected(root)["large orders"]
+    reports = [wds_tools.validate(path.parent, workers=1) for path in ROOT.glob("*/dataset.json")]
+    assert len(reports) >= 7 and all(report.ok for report in reports)
+    assert large_orders() == expected(ROOT)["large orders"]
+
+
+def test_what_uses_nothing_new_is_written_as_the_first_release_wrote_it(tmp_path):
+    for layout, (source, options) in builders.every_layout(tmp_path).items():
+        wds_tools.convert(source, tmp_path / layout, workers=1, **options)
+        assert hashes(tmp_path / layout, "*.tar").items() <= hashes(ROOT / layout, "*.tar").items()
+        written, frozen = (json.loads((root / layout / "dataset.json").read_text()) for root in (tmp_path, ROOT))
+        assert list(written) == list(frozen) and written["format_version"] == 1
+        assert list(written["tables"]["train"]) == list(frozen["tables"]["train"])
 
 
 def freeze(root, scratch):

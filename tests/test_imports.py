@@ -44,6 +44,17 @@ def test_a_folder_of_loaders_imports_only_those_below_it(folder):
     assert folder in used and used <= {"compat", *FOLDERS[: FOLDERS.index(folder) + 1]}
 
 
+STAGES = ["storage", "format", "dataset", "writing", "sources", "converting"]
+
+
+@pytest.mark.parametrize("folder", STAGES)
+def test_a_folder_of_wds_tools_imports_only_those_below_it(folder):
+    imported = {name for path in REPOSITORY.glob(f"wds_tools/{folder}/**/*.py") for name in imported_by(path)}
+    used = {name.split(".")[1] for name in imported if name.startswith("wds_tools.")}
+    folders = {name for name in used if (REPOSITORY / "wds_tools" / name).is_dir()}
+    assert folder in folders and folders <= set(STAGES[: STAGES.index(folder) + 1])
+
+
 def test_only_compat_reaches_into_another_objects_private_names():
     reaching = set()
     for path in REPOSITORY.glob("loaders/**/*.py"):

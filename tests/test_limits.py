@@ -31,9 +31,9 @@ def test_an_empty_tensor_cannot_have_endless_steps(tmp_path):
     save_file({"x": torch.empty(0, 1 << 40)}, tmp_path / "a.safetensors")
     options = ["--time-axis", "x=1", "--span", 4]
     assert "holds no values" in run("convert", tmp_path / "a.safetensors", tmp_path / "d", *options, status=1)
-    with pytest.raises(wds_tools.DataError, match="holds no values"):
-        with wds_tools.DatasetWriter(tmp_path / "w", time_axis={"x": 1}, span=4) as writer:
-            writer.write("a", {"x": torch.empty(0, 1 << 40)})
+    writer = wds_tools.DatasetWriter(tmp_path / "w", time_axis={"x": 1}, span=4)
+    with pytest.raises(wds_tools.DataError, match="holds no values"), writer:
+        writer.write("a", {"x": torch.empty(0, 1 << 40)})
 
 
 @pytest.mark.parametrize("scores", [[1] * 200, range(200)])

@@ -38,7 +38,9 @@ def tables(root, count):
 def csv(root, count):
     save_file({"latents": torch.ones(4, 1, 2, 1, 1)}, root / "l.safetensors")
     lines = [f"{row},l.safetensors,{row},film,{8 + 10 * row}\n" for row in range(count)]
-    (root / "latents_256_manifest.csv").write_text("global_idx,latent_file,latent_row,source_file,fps\n" + "".join(lines))
+    (root / "latents_256_manifest.csv").write_text(
+        "global_idx,latent_file,latent_row,source_file,fps\n" + "".join(lines)
+    )
     return root
 
 

@@ -19,7 +19,7 @@ from loaders.delivery.parcels import unpack
 from loaders.planning.planner import plan_batch
 from loaders.reading.file_reader import make_reader
 from loaders.reading.kernel import KERNELS, Kernel
-from wds_tools.table import Table
+from wds_tools.dataset.table import Table
 
 TIME = {"video": 1, "actions": "0:causal3", "sound": -1}
 DTYPES = [None, None, torch.float32, torch.float64, torch.bfloat16]

@@ -98,7 +98,18 @@ def test_a_private_certificate_is_trusted_where_it_is_configured(tmp_path, monke
     for name in ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
     subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True, timeout=60)
     with serving(fine, (certificate, key)) as (url, log):
         with pytest.raises(wds_tools.DataError, match="SSLError"):
@@ -118,7 +129,10 @@ def test_reads_and_writes_go_through_a_proxy_unless_it_is_bypassed(monkeypatch):
     with serving(fine) as (url, direct), serving(fine) as (proxy_url, proxied):
         monkeypatch.setenv("http_proxy", proxy_url.replace("http://", "http://me:pass@"))
         read_and_write(url)
-        assert not direct and [headers["Proxy-Authorization"] for _, _, headers, _ in proxied] == ["Basic bWU6cGFzcw=="] * 2
+        assert (
+            not direct
+            and [headers["Proxy-Authorization"] for _, _, headers, _ in proxied] == ["Basic bWU6cGFzcw=="] * 2
+        )
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         read_and_write(url)
     assert len(direct) == len(proxied) == 2
@@ -158,7 +172,9 @@ def test_parts_are_equal_and_a_vanished_upload_is_judged_by_the_object(monkeypat
     monkeypatch.setattr(s3_upload, "PART_BYTES", 2)
     outcome = contextlib.nullcontext() if was_completed else pytest.raises(wds_tools.DataError, match="dropped")
     with serving(answer) as (url, log), outcome:
-        open_store("s3://bucket", {"endpoint_url": url, "retry_seconds": 0}).write("a", bytes(2200 if was_completed else 4))
+        open_store("s3://bucket", {"endpoint_url": url, "retry_seconds": 0}).write(
+            "a", bytes(2200 if was_completed else 4)
+        )
     assert {size for method, _, _, size in log if method == "PUT"} == {2}
 
 

@@ -39,14 +39,17 @@ def column(root, name):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", ["£5", "Müller", "Déjà vu à Noël"])
 def test_western_text_keeps_its_letters(tmp_path, encoding, text):
-    captioned(tmp_path, a_txt=text.encode(encoding), a_json=json.dumps({"t": text}, ensure_ascii=False).encode(encoding))
+    captioned(
+        tmp_path, a_txt=text.encode(encoding), a_json=json.dumps({"t": text}, ensure_ascii=False).encode(encoding)
+    )
     output = convert(tmp_path)
     assert column(tmp_path, "text") == column(tmp_path, "t") == [text]
     assert ("--encoding" in output and "a.txt" in output) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(
-    "encoding, text", [("cp1250", "Żółć"), ("cp1251", "Привет"), ("shift_jis", "猫の動画"), ("gbk", "一只猫"), ("iso2022_jp", "猫")]
+    "encoding, text",
+    [("cp1250", "Żółć"), ("cp1251", "Привет"), ("shift_jis", "猫の動画"), ("gbk", "一只猫"), ("iso2022_jp", "猫")],
 )
 def test_a_named_encoding_is_used_and_remembered(tmp_path, encoding, text):
     captioned(tmp_path, a_txt=text.encode(encoding), b_txt=b"plain")
@@ -88,7 +91,11 @@ def test_an_unknown_encoding_is_a_wrong_call(tmp_path, name):
 def test_sidecars_may_be_upper_case_and_nan_is_missing(tmp_path):
     captioned(tmp_path, a_TXT=b"one", a_JSON=b'{"by": NaN, "tags": [NaN]}', b_json=b'{"by": "nan", "tags": ["x"]}')
     convert(tmp_path)
-    assert [column(tmp_path, name) for name in ("text", "by", "tags")] == [["one", None], [None, "nan"], [[None], ["x"]]]
+    assert [column(tmp_path, name) for name in ("text", "by", "tags")] == [
+        ["one", None],
+        [None, "nan"],
+        [[None], ["x"]],
+    ]
 
 
 @pytest.mark.parametrize(

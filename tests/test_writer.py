@@ -37,7 +37,7 @@ def test_an_error_in_the_users_loop_leaves_no_dataset_and_no_cut_off_shard(tmp_p
     with pytest.raises(KeyError), wds_tools.DatasetWriter(tmp_path / "d") as writer:
         writer.write("a", {"x": torch.ones(2)})
         raise KeyError
-    assert list(hashes(tmp_path / "d")) == [".work/plan.json"]
+    assert all(path.startswith(".work/") for path in hashes(tmp_path / "d"))
     with wds_tools.DatasetWriter(tmp_path / "d") as writer:
         writer.write("b", {"x": torch.ones(2)})
     with pytest.raises(ValueError, match="already holds a dataset"):

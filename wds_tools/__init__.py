@@ -7,24 +7,43 @@ from wds_tools.errors import DataError
 
 if TYPE_CHECKING:
     from wds_tools.converting.run import convert
-    from wds_tools.converting.writer import DatasetWriter
-    from wds_tools.dataset import open_dataset
+    from wds_tools.dataset.opened import open_dataset
+    from wds_tools.editing.change import edit
+    from wds_tools.editing.repacking import repack
     from wds_tools.format.clips import Clip
     from wds_tools.format.timing import TimeAxis
     from wds_tools.sources.base import Entry, Source
     from wds_tools.validating.run import validate
+    from wds_tools.writing.commit import commit
+    from wds_tools.writing.writer import DatasetWriter
 
-__all__ = ["Clip", "DataError", "DatasetWriter", "Entry", "Source", "TimeAxis", "convert", "open_dataset", "validate"]
+__all__ = [
+    "Clip",
+    "DataError",
+    "DatasetWriter",
+    "Entry",
+    "Source",
+    "TimeAxis",
+    "commit",
+    "convert",
+    "edit",
+    "open_dataset",
+    "repack",
+    "validate",
+]
 
 # Imported on first use, so that `shardify --help` does not wait for NumPy and Arrow.
 _HOMES = {
     "Clip": "format.clips",
-    "DatasetWriter": "converting.writer",
+    "DatasetWriter": "writing.writer",
     "Entry": "sources.base",
     "Source": "sources.base",
     "TimeAxis": "format.timing",
+    "commit": "writing.commit",
     "convert": "converting.run",
-    "open_dataset": "dataset",
+    "edit": "editing.change",
+    "open_dataset": "dataset.opened",
+    "repack": "editing.repacking",
     "validate": "validating.run",
 }
 

@@ -1,7 +1,13 @@
 """What can go wrong, and whose fault it is. A wrong call is a plain ValueError."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any, TypeVar
+
+from wds_tools.units import printable
+
+T = TypeVar("T")
 
 
 class DataError(Exception):
@@ -14,6 +20,27 @@ class StoreError(DataError):
 
 class MissingFileError(StoreError):
     """The store answered, and has no such file."""
+
+
+class BeingReplacedError(DataError):
+    """One dataset's files are being exchanged for another's, or the writer that began this was killed."""
+
+
+class LostClaimError(StoreError):
+    """Another writer came between. Nothing of this one's was committed."""
+
+
+def attempt(origin: str, action: Callable[..., T], *arguments: Any) -> T | DataError:
+    """The result of `action`, or the fault in the data that stopped it. I/O errors still raise."""
+    try:
+        return action(*arguments)
+    except StoreError:
+        raise
+    except DataError as error:
+        text = str(error).rstrip(".")
+        if not text.startswith(origin):
+            text = f"{origin}: {text}"
+        return DataError(printable(f"{text}."))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -6,12 +6,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from wds_tools.errors import DataError
 
 Number = int | float
 
 # No leading zero and no plus sign, because 007 and +4930 are codes.
 _NUMBER = re.compile(r"-?(?P<whole>0|[1-9]\d{0,18})(?:\.(?P<fraction>\d+))?(?P<exponent>[eE][+-]?\d{1,3})?", re.ASCII)
+_USUAL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
+_USUAL_FLOAT = r"^-?(0|[1-9]\d{0,14})(\.\d{1,24})?([eE][+-]?\d{1,2})?$"
 _MISSING = (None, "", "nan", "NaN")
 _INFINITE = ("inf", "-inf", "Infinity", "-Infinity")
 _FLOAT_DIGITS = 17
@@ -50,6 +55,17 @@ def number_column(cells: Sequence[Any], *, decimal_commas: bool = False) -> list
     if has_floats and any(type(number) is int and abs(number) > 1 << 53 for number in numbers):
         return None
     return numbers
+
+
+def number_array(cells: Any, decimal_commas: bool) -> Any:
+    """`number_column` for an Arrow array of text. The usual numbers are told and read by Arrow, many times faster."""
+    if decimal_commas:
+        cells = pc.replace_substring(cells, ",", ".")
+    for pattern, kind in ((_USUAL_INTEGER, pa.int64()), (_USUAL_FLOAT, pa.float64())):
+        if pc.all(pc.match_substring_regex(cells, pattern)).as_py():
+            return cells.cast(kind)
+    numbers = number_column(cells.to_pylist())
+    return None if numbers is None else pa.array(numbers, pa.float64() if set(numbers) == {None} else None)
 
 
 def whole_number(value: Any, name: str) -> int:

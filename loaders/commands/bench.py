@@ -13,10 +13,10 @@ from loaders.loader import Loader
 from loaders.reading.kernel import KERNELS, NUMPY
 from loaders.recipes import default_recipe
 from loaders.recipes.base import Recipe
-from wds_tools.converting.summary import columns_text
-from wds_tools.dataset import Dataset, open_dataset
+from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.processes import usable_cores
 from wds_tools.units import counted, show_size
+from wds_tools.writing.summary import columns_text
 
 _ADVICE = {
     "plan": "Raise batch_size, as a batch costs about as much to plan at any size, or num_workers if cores are idle.",

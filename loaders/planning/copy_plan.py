@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wds_tools.table import Table
+from wds_tools.dataset.table import Table
 
 # `reads` has a row for each stored tensor. It is SIZE bytes at OFFSET of `shards[SHARD]`, and it has COPY_COUNT rows
 # of `copies`, from FIRST_COPY on. It is sample SAMPLE's tensor of `fields[FIELD]`, which only errors need to know.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from wds_tools.dataset.table import Rows, Table
 from wds_tools.errors import DataError
-from wds_tools.table import Rows, Table
 
 
 @dataclass

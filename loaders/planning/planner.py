@@ -1,7 +1,7 @@
 """The one planner. A recipe's Fields go in; a CopyPlan comes out, with what its outputs will hold."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from loaders.planning.field import Field, checked_rows, mask_and_length
 from loaders.planning.outputs import Encoded
 from loaders.planning.placement import Placement, place
 from loaders.planning.stacking import Stacking
+from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
-from wds_tools.table import distinct
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +39,21 @@ def plan_batch(recipe_plan: Mapping[str, Any], *, stored_bytes_only: bool = Fals
         elif not isinstance(value, Field):
             values[name] = value
         elif value.decode:
-            values[name] = planner.add_encoded(value, value.decode)
+            values[name] = planner.add_encoded(_in_its_holder(value), value.decode)
         else:
-            placement = planner.add_tensor(name, value)
+            placement = planner.add_tensor(name, _in_its_holder(value))
             values[name] = placement.result
             for key, added in _added_keys(value, placement.stacking).items():
                 if isinstance(recipe_plan.get(key), Field):
                     raise ValueError(f"The mask or length of {name} is called {key}, as a field is. Rename one.")
                 values[key] = added
     return BatchPlan(values, planner.copy_plan(), planner.output_sizes, decodes)
+
+
+def _in_its_holder(field: Field) -> Field:
+    """A tensor that an edit added lies in other samples than its clip does."""
+    holder = field.table.holder(field.tensor)
+    return field if holder is field.table else replace(field, table=holder)
 
 
 def _added_keys(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:

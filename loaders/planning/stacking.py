@@ -6,9 +6,9 @@ import numpy as np
 
 from loaders.planning.field import Field
 from loaders.planning.windows import Windows
+from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, TensorType
-from wds_tools.table import distinct
 
 Shape = tuple[int, ...]
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaders.planning.field import Field
+from wds_tools.dataset.table import Table, distinct
 from wds_tools.format.tensors import TensorType
 from wds_tools.format.timing import TimeAxis
-from wds_tools.table import Table, distinct
 
 _NO_END = 1 << 62
 

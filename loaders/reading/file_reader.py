@@ -10,7 +10,7 @@ from loaders.reading.disk_cache import DiskCache
 from loaders.reading.kernel import Kernel
 from loaders.reading.open_files import OpenShards, allowance
 from loaders.reading.store_reader import Outputs, StoreReader
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 from wds_tools.processes import PerProcess
 
 MAX_THREADS = 8  # each holds its call's files open, so they divide the allowance between them

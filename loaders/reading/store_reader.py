@@ -15,9 +15,9 @@ from loaders.reading.memory_cache import Key, MemoryCache
 from loaders.reading.numpy_kernel import Shard
 from loaders.reading.outcome import Outcome
 from loaders.reading.requests import extent, merge_neighbours, portions
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
-from wds_tools.format.manifest import SHARED
+from wds_tools.format.files import SHARED
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Store
 

@@ -15,9 +15,9 @@ from loaders import compat
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index
+from wds_tools.dataset.table import Table
 from wds_tools.errors import import_extra
 from wds_tools.format.index import AUDIO
-from wds_tools.table import Table
 from wds_tools.units import require_integer
 
 _PAD = -100

@@ -8,10 +8,10 @@ import numpy as np
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
-from wds_tools.dataset import Dataset
-from wds_tools.format.manifest import SHARED
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.table import Table
+from wds_tools.format.files import SHARED
 from wds_tools.names import beside
-from wds_tools.table import Table
 
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
 # A plan may give its examples' start and stop under this key, so that `fetch` can name a window that was chosen.

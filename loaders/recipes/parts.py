@@ -6,8 +6,8 @@ import numpy as np
 
 from loaders.order.draws import Draws
 from loaders.recipes.base import Examples
+from wds_tools.dataset.table import Table
 from wds_tools.format.tensors import TensorType
-from wds_tools.table import Table
 
 
 def window_counts(steps: np.ndarray, length: int, stride: int) -> np.ndarray:

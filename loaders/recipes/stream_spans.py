@@ -9,8 +9,8 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import WINDOW, Examples, Index
 from loaders.recipes.parts import shape_codes
+from wds_tools.dataset.table import Rows, Table
 from wds_tools.sources.stream_cache import CHUNK_FRAMES, CHUNK_LATENTS, is_flagged
-from wds_tools.table import Rows, Table
 from wds_tools.units import require_fraction, require_integer
 
 _COLUMNS = ("chunks", "span_chunks", "spans", "flagged_windows", "start_frames", "start_frame_rows")

@@ -11,9 +11,9 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.parts import shape_codes, time_axis
+from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.names import beside
-from wds_tools.table import Table
 from wds_tools.units import require_fraction, require_integer, some
 
 _TEXT = "text_embedding"

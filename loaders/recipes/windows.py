@@ -10,7 +10,7 @@ from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field
 from loaders.recipes.base import WINDOW, Examples, Index, with_stored_tensors
 from loaders.recipes.parts import chosen, every_window, shape_codes, window_counts
-from wds_tools.table import Table
+from wds_tools.dataset.table import Table
 from wds_tools.units import require_integer
 
 
@@ -54,7 +54,7 @@ class Windows:
         if not len(short_clips):
             return
         main = next(iter(table.time_axes(short_clips)))
-        types, _ = table.stored(main).types.distinct(table.first[short_clips])
+        types, _ = table.stored(main).types.distinct(table.holder(main).first[short_clips])
         for tensor_type in filter(None, types):
             pad_bits(self.pad_value, torch_dtype(tensor_type.dtype), main)
 

@@ -12,8 +12,8 @@ from loaders.order.draws import Draws, repeat_numbers
 from loaders.order.grouped import GroupedOrder, Groups, make_groups
 from loaders.order.plain import PlainOrder
 from loaders.recipes.base import WINDOW, Examples, Index, Recipe, with_batch_keys
-from loaders.schedules.where import Condition, select_clips
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.where import Condition, select_clips
 from wds_tools.format.keys import make_key, stem_of
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.units import counted
@@ -107,7 +107,8 @@ class Catalog:
         """The recipe's plan for one batch of an epoch, with the keys that every batch has."""
         examples = self.examples.take(selection.numbers)
         repeats = None if self._repeats is None else self._repeats[selection.numbers]
-        draws = Draws(self.settings.seed, selection.epoch, examples.clip, examples.starts(), {}, repeats)
+        rows = self.index.table.written_rows(examples.clip)
+        draws = Draws(self.settings.seed, selection.epoch, rows, examples.starts(), {}, repeats)
         plan = dict(self.settings.recipe.plan(self.index, examples, draws))
         # A drawn window keeps its example's key, so that keys are unique in an epoch.
         plan.pop(WINDOW, None)
@@ -115,7 +116,7 @@ class Catalog:
 
     def plan_chosen(self, example: Examples, epoch: int, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
         """The plan for `fetch`, whose caller has `given` some of the draws."""
-        draws = Draws(self.settings.seed, epoch, example.clip, example.starts(), given)
+        draws = Draws(self.settings.seed, epoch, self.index.table.written_rows(example.clip), example.starts(), given)
         plan = dict(recipe.plan(self.index, example, draws))
         if draws.unused:
             name = min(draws.unused)

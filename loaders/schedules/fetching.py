@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from loaders.recipes.base import Examples
 from loaders.schedules.catalog import Catalog
+from wds_tools.dataset.table import Table
 from wds_tools.format.keys import split_key, stem_of
-from wds_tools.table import Table
 from wds_tools.units import some
 
 

@@ -12,7 +12,7 @@ from loaders.schedules.catalog import Catalog, Settings
 from loaders.schedules.ranks import GivenRanks, Rank
 from loaders.schedules.released_spelling import spell_version_1
 from loaders.schedules.spelling import spell, spell_where
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 
 
 class SplitSchedule(Schedule):

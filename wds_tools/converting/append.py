@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wds_tools.converting.matching import Match, Matcher, StoredClip
+from wds_tools.converting.matching import Match, Matcher, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.scan import Scan, skippable
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
-from wds_tools.format.manifest import SHARED, Manifest
+from wds_tools.format.files import SHARED
+from wds_tools.format.manifest import Manifest
 from wds_tools.sources import flag
 from wds_tools.sources.base import Layout, Source
 from wds_tools.units import counted, some
@@ -28,7 +29,7 @@ def keep_new(
     scan: Scan,
     source: Source,
     dataset: Dataset,
-    stored: dict[tuple[str, str], list[StoredClip]],
+    stored: StoredClips,
     *,
     skip_bad: bool,
     workers: int | None,

@@ -1,34 +1,34 @@
 """Finding a source's entries in a dataset, by id, metadata and every tensor's checksum."""
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import xxhash
 
-from wds_tools.converting.scan import family, read_clips, scan_source
-from wds_tools.dataset import Dataset
+from wds_tools.converting.scan import read_clips, scan_source
+from wds_tools.dataset.clips import clip_digest, clips_of, stored_digest
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.views import is_undone, shared_row_numbers
 from wds_tools.errors import DataError
-from wds_tools.format.clips import CheckedClip
-from wds_tools.format.index import ABSENT, AUDIO, Sample
+from wds_tools.format.files import ADDED, SHARED, family
+from wds_tools.format.keys import stem_of
 from wds_tools.format.metadata import Columns, ColumnTypes, conform, to_json
-from wds_tools.format.timing import time_to_text
 from wds_tools.processes import map_processes, progress_bar
 from wds_tools.sources.base import Entry, Layout, Source
 from wds_tools.units import counted, some
 
 _RUN_BYTES = 256 << 20
-# What stands for a clip's content: its time axes, and for each span the type and checksum of each tensor.
-Content = tuple[str, list[tuple[int, dict[str, tuple[str, int]]]]]
 
 
 class StoredClip(NamedTuple):
     table: str
     row: int
+    number: int  # by which clips refer to a shared row
     key: str
     span: int
     digest: int
@@ -43,45 +43,33 @@ class Match:
     error: DataError | None = None
 
 
-def _digest(content: Content) -> int:
-    time, spans = content
-    return xxhash.xxh3_128_intdigest(repr((time, [(stop, sorted(parts.items())) for stop, parts in spans])).encode())
+@dataclass
+class StoredClips:
+    """What was written to a dataset. Dropped clips count, and those that a revert took back do not."""
 
+    by_id: dict[tuple[str, str], list[StoredClip]] = field(default_factory=dict)  # by family and id
+    stems: set[str] = field(default_factory=set)
+    shared_rows: dict[str, int] = field(default_factory=dict)
 
-def _source_digest(clip: CheckedClip, span: int) -> int:
-    spans = []
-    for start, stop, tensors in clip.spans(span):
-        parts = {name: (str(each.type), xxhash.xxh3_64_intdigest(each.data())) for name, each in tensors.items()}
-        parts |= dict.fromkeys([] if start else clip.absent, (ABSENT, 0))
-        parts |= {AUDIO: (clip.audio[0], xxhash.xxh3_64_intdigest(clip.audio[1]))} if clip.audio else {}
-        spans.append((stop, parts))
-    return _digest((time_to_text(clip.time), spans))
-
-
-def clips_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    run: list[Sample] = []
-    for sample in samples:
-        if run and not sample.start:
-            yield run
-            run = []
-        run.append(sample)
-    if run:
-        yield run
-
-
-def stored_clips(dataset: Dataset) -> dict[tuple[str, str], list[StoredClip]]:
-    """Every clip and shared row, by family and id."""
-    found = defaultdict(list)
-    for name in dataset.manifest.tables:
-        table = dataset.table(name)
-        for row, samples in enumerate(clips_of(table.samples(0, len(table.index)))):
-            first = samples[0]
-            spans = [
-                (each.stop, {key: (part.type, part.checksum) for key, part in each.tensors.items()}) for each in samples
-            ]
-            clip = StoredClip(name, row, first.key, first.stop, _digest((first.time, spans)), first.meta)
-            found[family(name), first.clip].append(clip)
-    return dict(found)
+    @classmethod
+    def of(cls, dataset: Dataset) -> "StoredClips":
+        stored = cls()
+        for name in dataset.manifest.tables:
+            if name.startswith(ADDED):
+                continue
+            table, is_shared = dataset.written_table(name), name.startswith(SHARED)
+            numbers = shared_row_numbers(table).tolist()
+            counts = (is_shared | ~is_undone(dataset, table)).tolist()
+            for row, samples in enumerate(clips_of(table.samples(0, len(table.index)))):
+                first = samples[0]
+                stored.stems.add(stem_of(first.key))
+                if counts[row]:
+                    digest = stored_digest(samples)
+                    clip = StoredClip(name, row, numbers[row], first.key, first.stop, digest, first.meta)
+                    stored.by_id.setdefault((family(name), first.clip), []).append(clip)
+            if is_shared:
+                stored.shared_rows[name] = max(numbers) + 1
+        return stored
 
 
 def linked_meta(entry: Entry, rows: dict[tuple[str, str], int]) -> dict[str, Any]:
@@ -111,13 +99,18 @@ class _Job(NamedTuple):
     spans: set[int]
 
 
-def _digests(source: Source, jobs: list[_Job]) -> list[dict[int, int] | DataError]:
-    results: list[dict[int, int] | DataError] = []
+class _Read(NamedTuple):
+    digests: dict[int, int]  # by span length
+    meta: dict[str, Any]  # that reading revealed
+
+
+def _read_jobs(source: Source, jobs: list[_Job]) -> list[_Read | DataError]:
+    results: list[_Read | DataError] = []
     for job, clip in zip(jobs, read_clips(source, [job.entry for job in jobs]), strict=True):
         if isinstance(clip, DataError):
             results.append(clip)
         else:
-            results.append({span: _source_digest(clip, span) for span in job.spans})
+            results.append(_Read({span: clip_digest(clip, span) for span in job.spans}, clip.meta))
     return results
 
 
@@ -143,13 +136,12 @@ _LookAlikes = dict[int, dict[int, deque[StoredClip]]]
 class Matcher:
     """Pairs entries with stored clips. Each clip is given out once, and only entries with a look-alike are read."""
 
-    def __init__(
-        self, dataset: Dataset, stored: dict[tuple[str, str], list[StoredClip]], *, workers: int, progress: bool
-    ) -> None:
-        self._stored, self._workers, self._progress = stored, workers, progress
+    def __init__(self, dataset: Dataset, stored: StoredClips, *, workers: int, progress: bool) -> None:
+        self._stored, self._workers, self._progress = stored.by_id, workers, progress
         self._columns = {family(name): info.columns for name, info in dataset.manifest.tables.items()}
-        self._rows = {key: clips[0].row for key, clips in stored.items()}
+        self._rows = {key: clips[0].number for key, clips in stored.by_id.items()}
         self._by_meta: dict[tuple[str, str], dict[int, _LookAlikes]] = {}
+        self._spans: dict[tuple[str, str], set[int]] = {}
         self._taken: set[str] = set()
         self.misread: list[StoredClip] = []
 
@@ -158,13 +150,17 @@ class Matcher:
 
     def match(self, source: Source, entries: Sequence[Entry]) -> list[Match]:
         matches = [Match(entry, namesakes=self._stored.get((family(entry.table), entry.id), ())) for entry in entries]
-        alike = [self._look_alikes(match) for match in matches]
-        jobs = [_Job(number, entries[number], set(clips)) for number, clips in enumerate(alike) if clips]
-        for number, digests in sorted(self._read(source, jobs).items()):
-            if isinstance(digests, DataError):
-                matches[number].error = digests
+        alike = [self._look_alikes(match, {}) for match in matches]
+        spans = [
+            set(clips) or self._unscanned_spans(source, match) for clips, match in zip(alike, matches, strict=True)
+        ]
+        jobs = [_Job(number, entries[number], lengths) for number, lengths in enumerate(spans) if lengths]
+        for number, read in sorted(self._read(source, jobs).items()):
+            if isinstance(read, DataError):
+                matches[number].error = read
                 continue
-            queues = (alike[number][span].get(digest) for span, digest in digests.items())
+            clips = self._look_alikes(matches[number], read.meta) if read.meta else alike[number]
+            queues = (clips.get(span, {}).get(digest) for span, digest in read.digests.items())
             if same := next(filter(None, queues), None):
                 clip = matches[number].stored = same.popleft()
                 self._taken.add(clip.key)
@@ -198,13 +194,22 @@ class Matcher:
             f"--encoding, and would now be read differently: {some([clip.key for clip in self.misread])}"
         )
 
-    def _look_alikes(self, match: Match) -> _LookAlikes:
+    def _unscanned_spans(self, source: Source, match: Match) -> set[int]:
+        """A user's source may reveal more metadata when it is read, so every namesake could be this entry."""
+        if isinstance(source, Layout) or not match.namesakes:
+            return set()
+        key = family(match.entry.table), match.entry.id
+        if key not in self._spans:
+            self._spans[key] = {clip.span for clip in match.namesakes}
+        return self._spans[key]
+
+    def _look_alikes(self, match: Match, revealed: dict[str, Any]) -> _LookAlikes:
         if not match.namesakes:
             return {}
         key = family(match.entry.table), match.entry.id
         columns = self._columns[key[0]]
         try:
-            meta, types = linked_meta(match.entry, self._rows), ColumnTypes(columns)
+            meta, types = linked_meta(match.entry, self._rows) | revealed, ColumnTypes(columns)
             types.add(meta)
         except DataError:
             return {}
@@ -217,11 +222,11 @@ class Matcher:
                 by_span.setdefault(clip.span, {}).setdefault(clip.digest, deque()).append(clip)
         return self._by_meta[key].get(_meta_digest(conform(meta, columns), columns), {})
 
-    def _read(self, source: Source, jobs: list[_Job]) -> dict[int, dict[int, int] | DataError]:
-        digests: dict[int, dict[int, int] | DataError] = {}
+    def _read(self, source: Source, jobs: list[_Job]) -> dict[int, _Read | DataError]:
+        digests: dict[int, _Read | DataError] = {}
         fork = getattr(source, "fork_safe", True)
         with progress_bar("compare", sum(job.entry.size for job in jobs), self._progress) as bar:
-            for run, results in map_processes(partial(_digests, source), _runs(jobs), self._workers, fork=fork):
+            for run, results in map_processes(partial(_read_jobs, source), _runs(jobs), self._workers, fork=fork):
                 digests |= {job.number: result for job, result in zip(run, results, strict=True)}
                 bar.update(sum(job.entry.size for job in run))
         return digests

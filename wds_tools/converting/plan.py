@@ -7,16 +7,16 @@ from typing import Any
 
 import xxhash
 
-from wds_tools.converting.matching import StoredClip, linked_meta
-from wds_tools.converting.scan import family
-from wds_tools.errors import DataError
-from wds_tools.format.keys import Stems, stem_of
-from wds_tools.format.manifest import FORMAT_VERSION, SHARED, Manifest, TableInfo, shard_path
-from wds_tools.format.metadata import Columns, ColumnTypes, widens
+from wds_tools.converting.matching import StoredClips, linked_meta
+from wds_tools.format.files import SHARED, family, shard_path, table_order
+from wds_tools.format.keys import Stems
+from wds_tools.format.manifest import Manifest, TableInfo
+from wds_tools.format.metadata import Columns, ColumnTypes, check_appendable
+from wds_tools.format.shard_writer import SAMPLE_OVERHEAD
 from wds_tools.processes import usable_cores, usable_memory
 from wds_tools.sources.base import Entry
 
-SAMPLE_OVERHEAD = 2048  # two tar headers, the JSON and padding
+_DIGEST_VERSION = 1  # receipts of earlier releases stay good while this does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Task:
 
     table: str
     columns: Columns
+    types: Columns  # the ColumnTypes state behind `columns`, for clips that bring more when they are read
     span: int | None
     shards: dict[str, list[tuple[str, Entry]]]  # path -> stems and entries
     digest: str
@@ -50,20 +51,17 @@ def default_workers(entries: Sequence[Entry]) -> int:
     return max(1, min(usable_cores(), 32, usable_memory() // 2 // needed))
 
 
-def table_order(name: str) -> tuple[bool, bool, str]:
-    return name.startswith(SHARED), name != "train", name
-
-
-def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: dict[tuple[str, str], list[StoredClip]]) -> Plan:
+def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: StoredClips) -> Plan:
     """`manifest` and `stored` say what the dataset already has. Each entry's links become row numbers."""
     tables: dict[str, list[Entry]] = {name: [] for name in manifest.tables}
     for entry in entries:
         tables.setdefault(entry.table, []).append(entry)
     tables = {name: tables[name] for name in sorted(tables, key=table_order)}
     _number_links(tables, stored)
-    infos = _describe_tables(manifest, tables)
+    types = _column_types(manifest, tables)
+    infos = _describe_tables(manifest, tables, types)
 
-    stems = Stems(stem_of(clip.key) for clips in stored.values() for clip in clips)
+    stems = Stems(stored.stems)
     tasks = []
     for name, members in tables.items():
         number = len(infos[name].shards)
@@ -75,46 +73,47 @@ def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: dict[tuple[s
             }
             number += len(run)
             span = None if prefix else manifest.options["span"]
-            digest = _digest(shards, FORMAT_VERSION, manifest.layout, manifest.options, infos[name].columns)
-            tasks.append(Task(table=name, columns=infos[name].columns, span=span, shards=shards, digest=digest))
+            digest = _digest(shards, _DIGEST_VERSION, manifest.layout, manifest.options, infos[name].columns)
+            columns, state = infos[name].columns, types[family(name)].state()
+            tasks.append(Task(table=name, columns=columns, types=state, span=span, shards=shards, digest=digest))
     return Plan(replace(manifest, tables=infos), tasks)
 
 
-def _number_links(tables: dict[str, list[Entry]], stored: dict[tuple[str, str], list[StoredClip]]) -> None:
-    rows = {key: clips[0].row for key, clips in stored.items() if key[0]}
+def _number_links(tables: dict[str, list[Entry]], stored: StoredClips) -> None:
+    rows = {key: clips[0].number for key, clips in stored.by_id.items() if key[0]}
     for name in filter(family, tables):
-        first = sum(len(clips) for (table, _), clips in stored.items() if table == name)
+        first = stored.shared_rows.get(name, 0)
         rows |= {(name, entry.id): first + number for number, entry in enumerate(tables[name])}
     for members in tables.values():
         for entry in members:
             entry.meta = linked_meta(entry, rows)
 
 
-def _describe_tables(manifest: Manifest, tables: dict[str, list[Entry]]) -> dict[str, TableInfo]:
-    """All splits get the same columns, so that code written for one reads the others."""
-    before = {family(name): info for name, info in manifest.tables.items()}
-    types = {family(name): ColumnTypes(before.get(family(name), TableInfo()).columns) for name in tables}
-    references = {kin: dict(before.get(kin, TableInfo()).references) for kin in types}
+def _column_types(manifest: Manifest, tables: dict[str, list[Entry]]) -> dict[str, ColumnTypes]:
+    """By family: all splits get the same columns, so that code written for one reads the others."""
+    stored = {family(name): info.columns for name, info in manifest.tables.items()}
+    types = {family(name): ColumnTypes(stored.get(family(name))) for name in tables}
     for name, members in tables.items():
         for entry in members:
             types[family(name)].add(entry.meta)
-            references[family(name)] |= entry.links or {}
-    columns = {kin: each.columns() for kin, each in types.items()}
-    for kin, info in before.items():
-        for name, kind in columns[kin].items():
-            if name not in info.columns or not widens(info.columns[name], kind):
-                was = f"is {info.columns[name]} in the dataset" if name in info.columns else "is not in the dataset"
-                raise DataError(
-                    f"The new clips cannot be appended: their metadata column {name} needs the type {kind}, but {was}. "
-                    "Make the new clips' metadata match, or convert everything again with --overwrite."
-                )
-    empty = TableInfo()
-    return {
-        name: replace(
-            manifest.tables.get(name, empty), columns=columns[family(name)], references=references[family(name)]
-        )
-        for name in tables
-    }
+    for kin, columns in stored.items():
+        check_appendable(columns, types[kin].columns())
+    return types
+
+
+def _describe_tables(
+    manifest: Manifest, tables: dict[str, list[Entry]], types: dict[str, ColumnTypes]
+) -> dict[str, TableInfo]:
+    references = {family(name): dict(info.references) for name, info in manifest.tables.items()}
+    for name, members in tables.items():
+        links = references.setdefault(family(name), {})
+        for entry in members:
+            links |= entry.links or {}
+    infos = {}
+    for name in tables:
+        info = manifest.tables.get(name, TableInfo())
+        infos[name] = replace(info, columns=types[family(name)].columns(), references=references[family(name)])
+    return infos
 
 
 def _pack(entries: list[Entry], limit: int) -> Iterator[list[list[Entry]]]:

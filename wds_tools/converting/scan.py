@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import CheckedClip, Clip
-from wds_tools.format.manifest import SHARED, check_table_name
+from wds_tools.format.files import check_table_name, family
 from wds_tools.format.metadata import MAX_COLUMNS, plain
 from wds_tools.processes import progress_bar
-from wds_tools.sources.base import Entry, Layout, Source, attempt
+from wds_tools.sources.base import Entry, Layout, Source
 from wds_tools.storage.local import store_error
 
 
@@ -18,11 +18,6 @@ class Scan:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-
-def family(table: str) -> str:
-    """Splits are one family: they have the same columns, and a clip is the same clip in whichever it landed."""
-    return table if table.startswith(SHARED) else ""
 
 
 def skippable(error: DataError) -> DataError:

@@ -1,44 +1,40 @@
 """Writing one task's shards. Runs in a worker, which may be on another machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wds_tools.converting.plan import Task
-from wds_tools.converting.receipts import Receipt
 from wds_tools.converting.scan import read_clips, skippable
-from wds_tools.errors import DataError
-from wds_tools.format.index import samples_to_arrow
-from wds_tools.format.manifest import SHARED
-from wds_tools.format.shard_writer import ShardWriter
-from wds_tools.sources.base import Source, attempt
-from wds_tools.storage import Store
+from wds_tools.errors import DataError, attempt
+from wds_tools.format.clips import CheckedClip
+from wds_tools.format.files import SHARED
+from wds_tools.format.metadata import ColumnTypes
+from wds_tools.sources.base import Entry, Source
+from wds_tools.writing.claim import NewFiles
+from wds_tools.writing.shard_run import ShardRun
 
 
 @dataclass(frozen=True)
 class TaskWriter:
     source: Source
-    store: Store
+    files: NewFiles
     skip_bad: bool
 
     def __call__(self, task: Task) -> None:
         clips = read_clips(self.source, task.entries)
-        shards, samples, skipped = [], [], []
-        for number, (path, placed) in enumerate(task.shards.items()):
-            with self.store.create(path) as sink:
-                writer = ShardWriter(sink, task.columns)
+        types, skipped = ColumnTypes(task.types), []
+        with ShardRun(self.files, task.columns, task.span) as run:
+            for path, placed in task.shards.items():
+                run.open(self.files.place(path))
                 for stem, entry in placed:
                     clip = next(clips)
                     if isinstance(clip, DataError):
                         skipped.append(self._skip(task, clip))
-                    elif fault := attempt(entry.origin, writer.add, stem, entry.id, entry.meta, clip, task.span):
+                    elif fault := attempt(entry.origin, _add, run, types, stem, entry, clip):
                         skipped.append(self._skip(task, fault))
                     del clip  # before the next one is read
-                shards.append(writer.finish(path))
-            for sample in writer.samples:
-                sample.shard = number
-            samples += writer.samples
-        Receipt(shards=shards, rows=samples_to_arrow(samples, task.columns), skipped=skipped).save(
-            self.store, task.digest
-        )
+                run.close()
+        grown = None if types.state() == task.types else types.state()
+        replace(run.receipt(), skipped=skipped, types=grown).save(self.files, task.digest)
 
     def _skip(self, task: Task, fault: DataError) -> str:
         if task.table.startswith(SHARED):
@@ -46,3 +42,12 @@ class TaskWriter:
         if not self.skip_bad:
             raise skippable(fault)
         return str(fault)
+
+
+def _add(run: ShardRun, types: ColumnTypes, stem: str, entry: Entry, clip: CheckedClip) -> None:
+    meta = entry.meta
+    if clip.meta:
+        meta = meta | clip.meta
+        types.add(clip.meta)
+        run.widen(types.columns())
+    run.add(stem, entry.id, meta, clip)

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
+from wds_tools.format.files import SHARED, family
 from wds_tools.format.index import AUDIO
-from wds_tools.format.manifest import ADOPTED, SHARED, Manifest
+from wds_tools.format.manifest import ADOPTED, Manifest
 from wds_tools.format.metadata import Type
 from wds_tools.units import show_size
 
@@ -25,11 +26,11 @@ def _feature(kind: Type) -> dict[str, Any]:
 
 
 def _front_matter(manifest: Manifest, members: list[str]) -> str:
-    columns = {name: kind for split in manifest.splits for name, kind in manifest.tables[split].columns.items()}
+    columns = {name: kind for split in manifest.written_splits for name, kind in manifest.tables[split].columns.items()}
     about = {"clip": "text", "start": "int", "stop": "int", "time": _TIME} | ({"meta": columns} if columns else {})
     features = [{"name": "json", **_feature(about)}, *({"name": name, "dtype": "binary"} for name in members)]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
-    files = [{"split": split, "path": f"{split}/*.tar"} for split in manifest.splits]
+    files = [{"split": split, "path": f"{split}/*.tar"} for split in manifest.written_splits]
     # JSON is YAML, and keeps users' column names from being read as anything but text.
     configs = json.dumps([{"config_name": "default", "data_files": files}])
     info = json.dumps({"features": features}, ensure_ascii=False)
@@ -40,7 +41,7 @@ def _front_matter(manifest: Manifest, members: list[str]) -> str:
 def dataset_card(manifest: Manifest, members: list[str]) -> bytes:
     """`members` are the extensions that follow the samples' JSON."""
     rows = [
-        f"| {name.removeprefix(SHARED)} | {'shared' if name.startswith(SHARED) else 'split'} | {len(table.shards):,} "
+        f"| {name.removeprefix(SHARED)} | {family(name).partition('/')[0] or 'split'} | {len(table.shards):,} "
         f"| {table.samples:,} | {show_size(table.size)} |\n"
         for name, table in manifest.tables.items()
     ]
@@ -52,6 +53,8 @@ def dataset_card(manifest: Manifest, members: list[str]) -> bytes:
             f"WebDataset shards, converted from the `{manifest.layout}` layout. A sample is one span of one clip: "
             f"`KEY.json`, then its tensors or its {AUDIO}."
         )
+    if manifest.edits:
+        about += " It has edits, which only wds-tools applies. `shardify repack` writes them into new shards."
     return f"""{front}# Dataset {manifest.fingerprint}
 
 {about}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError
 from wds_tools.format.index import AUDIO
+from wds_tools.format.metadata import plain
 from wds_tools.format.tensors import MAX_AXES, RawTensor
 from wds_tools.format.timing import TimeAxis
 
@@ -21,13 +22,15 @@ class Clip:
 
     `tensors` are torch tensors or NumPy arrays; None marks one that the layout declares but this clip lacks.
     `time` begins with the main tensor. `span` is the steps to a sample; by default about 1 MiB of them.
-    `audio` is an extension and encoded bytes, stored in place of tensors.
+    `audio` is an extension and encoded bytes, stored as they are.
+    `meta` is metadata that only reading reveals. It is added to the entry's.
     """
 
     tensors: Mapping[str, Any] = field(default_factory=dict)
     time: Sequence[TimeAxis] = ()
     span: int | None = None
     audio: tuple[str, bytes] | None = None
+    meta: Mapping[str, Any] | None = None
 
 
 class Span(NamedTuple):
@@ -50,6 +53,7 @@ class CheckedClip:
 
     def __init__(self, clip: Clip) -> None:
         self.time, self.audio, self._span = tuple(clip.time), clip.audio, clip.span
+        self.meta: dict[str, Any] = plain(clip.meta) if clip.meta else {}
         self.absent = sorted(name for name, value in clip.tensors.items() if value is None)
         self.tensors = {name: RawTensor.of(value) for name, value in clip.tensors.items() if value is not None}
         for name in clip.tensors:
@@ -57,8 +61,11 @@ class CheckedClip:
                 raise DataError(f"{name!r} cannot name a tensor")
         if any(tensor.bits.ndim > MAX_AXES for tensor in self.tensors.values()):
             raise DataError(f"a tensor can have {MAX_AXES} axes at most")
-        if self.audio and (clip.tensors or self.audio[0] not in AUDIO_EXTENSIONS):
-            raise DataError(f"{AUDIO} stands in place of tensors, and is one of {', '.join(AUDIO_EXTENSIONS)}")
+        if self.audio and (AUDIO in clip.tensors or self.time or self.audio[0] not in AUDIO_EXTENSIONS):
+            raise DataError(
+                f"encoded audio is one of {', '.join(AUDIO_EXTENSIONS)}, and cannot stand beside a time axis or a "
+                f"tensor named {AUDIO}"
+            )
         self.steps = self._length(self.time[0]) if self.time else 1
         if self.time:
             main = self.time[0]

@@ -1,47 +1,23 @@
 """`dataset.json`: what a dataset consists of."""
 
 import json
-import re
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import xxhash
 
-from wds_tools.errors import DataError
-from wds_tools.format.metadata import Columns, is_type
+from wds_tools.format.edits import Edit, Overlay
+from wds_tools.format.files import ADDED, StoredFile, family, table_order
+from wds_tools.format.metadata import Columns
 
-FORMAT_VERSION = 1
-MANIFEST = "dataset.json"
-CARD = "README.md"
+NEWEST_VERSION = 2
 ADOPTED = "adopted"
-SHARED = "shared/"
+CUSTOM = "custom"
+DEFAULT_SHARD_SIZE = 512_000_000
 MAX_MANIFEST_BYTES = 256 << 20
-_TABLE_NAME = re.compile(r"(shared/)?(?!(?:index|shared)$)[A-Za-z0-9][A-Za-z0-9_]{0,63}")
-
-
-def check_table_name(name: str) -> None:
-    if not isinstance(name, str) or not _TABLE_NAME.fullmatch(name):
-        raise ValueError(f"{name!r} cannot name a table. Use up to 64 letters, digits and _, but not index or shared.")
-
-
-def shard_path(table: str, number: int) -> str:
-    return f"{table}/{number:06d}.tar"
-
-
-def index_path(table: str, revision: int) -> str:
-    # Flat, or Hugging Face datasets takes index/train/ for the data.
-    return f"index/{table.replace('/', '-')}{f'.{revision}' if revision > 1 else ''}.parquet"
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredFile:
-    """A shard or an index file, and the revision that added it."""
-
-    path: str
-    size: int
-    samples: int
-    checksum: str
-    revision: int = 1
+# It stands in the manifest's place while one dataset's files are exchanged for another's.
+SWAP_NOTICE = b'{"format": "wds-tools", "being_replaced": true}\n'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +26,7 @@ class TableInfo:
     references: dict[str, str] = field(default_factory=dict)  # column -> the shared table whose rows it numbers
     shards: tuple[StoredFile, ...] = ()  # in the source's order
     index: tuple[StoredFile, ...] = ()
+    numbered_by_id: tuple[int, ...] = ()  # revisions whose shared rows several ranks wrote, and so not in order
 
     @property
     def samples(self) -> int:
@@ -59,6 +36,14 @@ class TableInfo:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    def at(self, revision: int) -> "TableInfo":
+        return replace(
+            self,
+            shards=tuple(shard for shard in self.shards if shard.revision <= revision),
+            index=tuple(file for file in self.index if file.revision <= revision),
+            numbered_by_id=tuple(each for each in self.numbered_by_id if each <= revision),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
@@ -67,108 +52,83 @@ class Manifest:
     inputs: dict[str, str] = field(default_factory=dict)  # options that name files, relative to the source
     revision: int = 1
     tables: dict[str, TableInfo] = field(default_factory=dict)
+    edits: tuple[Edit, ...] = ()
+
+    @cached_property
+    def overlay(self) -> Overlay:
+        return Overlay.of(self.edits)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can describe it, so that earlier releases go on reading what uses nothing new."""
+        return 2 if self.edits or any(table.numbered_by_id for table in self.tables.values()) else 1
+
+    @property
+    def written_splits(self) -> list[str]:
+        """The splits that the tars lie in."""
+        return [name for name in self.tables if not family(name)]
 
     @property
     def splits(self) -> list[str]:
-        return [name for name in self.tables if not name.startswith(SHARED)]
+        """The splits that have clips, after edits."""
+        if not self.edits:
+            return self.written_splits
+        placed = self.overlay.placement.splits if self.overlay.placement else {}
+        return sorted(filter(self.sources_of, {*self.written_splits, *placed}), key=table_order)
+
+    def sources_of(self, split: str) -> list[str]:
+        """The written splits that hold clips of `split`. Its own comes first."""
+        placement = self.overlay.placement
+        sources = set(placement.splits.get(split, ())) if placement else set()
+        written = {shard.revision for shard in self.tables.get(split, TableInfo()).shards} - self.overlay.undone
+        if max(written, default=0) > (placement.revision if placement else 0):
+            sources.add(split)
+        return sorted(sources, key=lambda name: (name != split, name))
 
     @property
     def fingerprint(self) -> str:
-        checksums = {name: [shard.checksum for shard in table.shards] for name, table in self.tables.items()}
-        return xxhash.xxh3_64_hexdigest(json.dumps(checksums, sort_keys=True, separators=(",", ":")).encode())
+        parts: dict[str, Any] = {name: [each.checksum for each in info.shards] for name, info in self.tables.items()}
+        if self.edits:
+            parts["/edits"] = list(map(_edit_json, self.edits))
+        if numbered := {name: info.numbered_by_id for name, info in self.tables.items() if info.numbered_by_id}:
+            parts["/numbered_by_id"] = numbered
+        return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
+
+    def holds_foreign_tars(self, table: str) -> bool:
+        return self.layout == ADOPTED and not table.startswith(ADDED)
 
     def own_files(self) -> list[StoredFile]:
-        """Shards and index files inside the dataset's folder. Adopted tars belong to someone else."""
-        shards = [shard for table in self.tables.values() for shard in table.shards if self.layout != ADOPTED]
-        return shards + [file for table in self.tables.values() for file in table.index]
+        """Shards, indexes and edits inside the dataset's folder. Adopted tars belong to someone else."""
+        own_tables = [info for name, info in self.tables.items() if not self.holds_foreign_tars(name)]
+        files = [shard for info in own_tables for shard in info.shards]
+        files += [file for info in self.tables.values() for file in info.index]
+        return files + [edit.file for edit in self.edits if edit.file]
 
     def at(self, revision: int) -> "Manifest":
         if type(revision) is not int or not 1 <= revision <= self.revision:
             raise ValueError(f"There is no revision {revision!r}: this dataset has revisions 1 to {self.revision}.")
-        tables = {}
-        for name, table in self.tables.items():
-            if shards := tuple(each for each in table.shards if each.revision <= revision):
-                index = tuple(each for each in table.index if each.revision <= revision)
-                tables[name] = replace(table, shards=shards, index=index)
-        return replace(self, revision=revision, tables=tables)
+        tables = {name: info.at(revision) for name, info in self.tables.items()}
+        tables = {name: info for name, info in tables.items() if info.shards}
+        edits = tuple(edit for edit in self.edits if edit.revision <= revision)
+        return replace(self, revision=revision, tables=tables, edits=edits)
 
     def to_json(self) -> dict[str, Any]:
+        document = {"format": "wds-tools", "format_version": self.format_version, "fingerprint": self.fingerprint}
+        document |= asdict(replace(self, edits=()))
+        del document["edits"]
+        for table in document["tables"].values():  # type: ignore[attr-defined]
+            if not table["numbered_by_id"]:
+                del table["numbered_by_id"]
+        if self.edits:
+            document["edits"] = list(map(_edit_json, self.edits))
         train = self.tables.get("train", TableInfo()).shards
         shardlist = [{"url": each.path, "nsamples": each.samples, "filesize": each.size} for each in train]
-        head = {"format": "wds-tools", "format_version": FORMAT_VERSION, "fingerprint": self.fingerprint}
-        return head | asdict(self) | {"wids_version": 1, "shardlist": shardlist}
+        return document | {"wids_version": 1, "shardlist": shardlist}
 
     def encode(self) -> bytes:
         return json.dumps(self.to_json(), indent=1, allow_nan=False).encode() + b"\n"
 
 
-def parse_manifest(data: bytes, name: str) -> Manifest:
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
-        raise DataError(f"{name} is not valid JSON. Copy it again.") from None
-    manifest = manifest_from_json(document, name)
-    for table, info in manifest.tables.items():  # only an unfinished conversion has empty tables
-        first = min((shard.revision for shard in info.shards), default=0)
-        if not any(file.revision <= first for file in info.index):
-            raise DataError(f"{name} is damaged: the index of {table} is missing. Copy it again.")
-    return manifest
-
-
-def manifest_from_json(document: Any, name: str) -> Manifest:
-    if not isinstance(document, dict) or document.get("format") != "wds-tools":
-        raise DataError(f"{name} is not a wds-tools manifest. To adopt other tars, see: shardify index --help")
-    version = document.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION:
-        raise DataError(f"{name} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade wds-tools.")
-    try:
-        _need(version == FORMAT_VERSION, "format_version")
-        layout, revision = _get(document, "layout", str), _get(document, "revision", int)
-        tables = {name: _table(name, each, layout, revision) for name, each in _get(document, "tables", dict).items()}
-        inputs = _get(document, "inputs", dict)
-        _need(revision >= 1 and all(isinstance(path, str) for path in inputs.values()), "revision or inputs")
-        options = _get(document, "options", dict)
-        manifest = Manifest(layout=layout, options=options, inputs=inputs, revision=revision, tables=tables)
-        _need(document.get("fingerprint") == manifest.fingerprint, "the fingerprint or a shard's checksum")
-    except ValueError as error:
-        raise DataError(f"{name} is damaged: {error} Copy it again.") from None
-    return manifest
-
-
-def _need(holds: bool, what: str) -> None:
-    if not holds:
-        raise ValueError(f"{what} is missing or wrong.")
-
-
-def _get(document: Any, name: str, kind: type) -> Any:
-    value = document.get(name) if isinstance(document, dict) else None
-    _need(type(value) is kind and (not isinstance(value, int) or 0 <= value < 1 << 62), name)
-    return value
-
-
-def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
-    check_table_name(name)
-    columns, references = _get(document, "columns", dict), _get(document, "references", dict)
-    _need(all(map(is_type, columns.values())), f"a column type of {name}")
-    _need(all(each in columns and isinstance(to, str) for each, to in references.items()), f"a reference of {name}")
-    shards = tuple(_file(each, revision) for each in _get(document, "shards", list))
-    index = tuple(_file(each, revision) for each in _get(document, "index", list))
-    # Only the format's own names pass, so no path can lead out of the dataset or to a user's other files.
-    for file in index:
-        _need(file.path == index_path(name, file.revision), f"the index path {file.path!r}")
-    if layout != ADOPTED:
-        expected = {shard_path(name, number) for number in range(len(shards))}
-        _need({shard.path for shard in shards} == expected, f"a shard path of {name}, which must stay inside it,")
-    table = TableInfo(columns=columns, references=references, shards=shards, index=index)
-    _need(table.samples == sum(file.samples for file in index), f"a sample count of {name}")
-    return table
-
-
-def _file(document: Any, newest: int) -> StoredFile:
-    kinds = {"path": str, "size": int, "samples": int, "checksum": str, "revision": int}
-    file = StoredFile(**{name: _get(document, name, kind) for name, kind in kinds.items()})
-    _need(
-        bool(re.fullmatch("[0-9a-f]{16}", file.checksum)) and 1 <= file.revision <= newest, f"the entry {file.path!r}"
-    )
-    _need(bool(file.path) and file.path.isprintable(), f"the path {file.path!r}")
-    return file
+def _edit_json(edit: Edit) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(edit).items() if value}
+    return fields | {"file": vars(edit.file)} if edit.file else fields

@@ -155,10 +155,17 @@ class ColumnTypes:
         self._found = dict(columns or {})
 
     def add(self, meta: Mapping[str, Any]) -> None:
-        if len(self._found.keys() | meta.keys()) > MAX_COLUMNS:
+        self.merge({name: _type_of(value) for name, value in meta.items()})
+
+    def state(self) -> Columns:
+        """JSON values from which the constructor, or `merge`, goes on. They say more than `columns` does."""
+        return dict(self._found)
+
+    def merge(self, state: Columns) -> None:
+        if len(self._found.keys() | state.keys()) > MAX_COLUMNS:
             raise DataError(f"a table can have {MAX_COLUMNS:,} metadata columns. Put the rest inside one column")
-        for name, value in meta.items():
-            self._found[name] = _merge(self._found.get(name, "null"), _type_of(value))
+        for name, kind in state.items():
+            self._found[name] = _merge(self._found.get(name, "null"), kind)
 
     def columns(self) -> Columns:
         return {name: _settle(kind) for name, kind in self._found.items()}
@@ -169,8 +176,19 @@ def widens(old: Type, new: Type) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return widens(old[0], new[0])
     if isinstance(old, dict) and isinstance(new, dict):
-        return list(old) == list(new) and all(widens(old[name], new[name]) for name in old)
+        return old.keys() == new.keys() and all(widens(old[name], new[name]) for name in old)
     return bool(old in ("null", new))
+
+
+def check_appendable(stored: Columns, needed: Columns) -> None:
+    """Every sample's JSON has all of its table's columns, so an append can add none, and change none."""
+    for name, kind in needed.items():
+        if name not in stored or not widens(stored[name], kind):
+            was = f"is {stored[name]} in the dataset's tars" if name in stored else "is not in the dataset's tars"
+            raise DataError(
+                f"The new clips cannot be appended: their metadata column {name} needs the type {kind}, but {was}. "
+                "Make the new clips' metadata match, or write them apart and merge the two with shardify repack."
+            )
 
 
 def is_type(kind: Type, depth: int = 0) -> bool:
@@ -256,3 +274,15 @@ def same_values(one: Any, other: Any) -> bool:
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(same_values, one, other))
     return bool(one != one and other != other)
+
+
+def canonical(value: Any) -> str:
+    """Text that is equal for metadata before and after storing, which adds nulls and turns 2 into 2.0."""
+    if isinstance(value, dict):
+        fields = (f"{name!r}:{canonical(item)}" for name, item in sorted(value.items()) if item is not None)
+        return "{" + ",".join(fields) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(canonical, value)) + "]"
+    if isinstance(value, float) and value.is_integer():
+        return repr(int(value))
+    return value.isoformat() if isinstance(value, dt.datetime) else repr(value)

@@ -9,15 +9,16 @@ import xxhash
 
 from wds_tools.errors import DataError
 from wds_tools.format.clips import CheckedClip
+from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import make_key
-from wds_tools.format.manifest import StoredFile
 from wds_tools.format.metadata import Columns, conform, to_json
 from wds_tools.format.tensors import build_header
 from wds_tools.format.timing import time_to_text
 from wds_tools.storage.base import Sink
 
 BLOCK = 512
+SAMPLE_OVERHEAD = 2048  # two tar headers, the JSON and padding
 MAX_MEMBER_BYTES = (8 << 30) - 1  # ustar has eleven octal digits for a size
 MAX_JSON_BYTES = 64 << 20
 # Hashed twice and written while it is still in the processor's cache.
@@ -42,13 +43,14 @@ class ShardWriter:
     def __init__(self, sink: Sink, columns: Columns) -> None:
         self.samples: list[Sample] = []
         self.size = 0
-        self._sink, self._columns, self._hash = sink, columns, xxhash.xxh3_64()
+        self.columns = columns
+        self._sink, self._hash = sink, xxhash.xxh3_64()
 
     def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None) -> None:
         """A clip that the format cannot hold raises a DataError before any of it is written."""
         check_member_sizes(clip, span)
-        meta = conform(meta, self._columns)
-        spelled, nonfinite = to_json(meta, self._columns)
+        meta = conform(meta, self.columns)
+        spelled, nonfinite = to_json(meta, self.columns)
         time = [each._asdict() for each in clip.time]
         rare = {name: value for name, value in (("absent", clip.absent), ("nonfinite", nonfinite)) if value}
         time_text = time_to_text(clip.time)
@@ -67,7 +69,7 @@ class ShardWriter:
                 extension, data = clip.audio
                 self._begin(f"{key}.{extension}", len(data))
                 stored[AUDIO] = self._payload(extension, memoryview(data))
-            else:
+            if tensors or not clip.audio:
                 header, order = build_header({name: tensor.type for name, tensor in tensors.items()})
                 size = len(header) + sum(tensor.bits.nbytes for tensor in tensors.values())
                 self._begin(f"{key}.safetensors", size, header)

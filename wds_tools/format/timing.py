@@ -18,6 +18,11 @@ class TimeAxis(NamedTuple):
     b: int = 0
     c: int = 1
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether it has one item for each step, as a main tensor does."""
+        return self.a == self.c and not self.b
+
     def at(self, step: Any) -> Any:
         """The index at which `step` begins. Takes an int or an array."""
         index = (self.a * step + self.b) // self.c

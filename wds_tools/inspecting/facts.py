@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.references import references
+from wds_tools.dataset.table import Table
+from wds_tools.editing.history import changes_by_revision
+from wds_tools.format.files import SHARED
 from wds_tools.format.index import Sample
-from wds_tools.format.manifest import SHARED
 from wds_tools.format.metadata import to_json
 from wds_tools.format.tensors import TensorType, parse_type
 from wds_tools.processes import usable_cores
 from wds_tools.sources import LAYOUTS
 from wds_tools.storage import Files, StorageOptions
 from wds_tools.storage.base import redact
-from wds_tools.table import Table
 from wds_tools.validating.foreign import survey_tars
 from wds_tools.validating.shard import scan_shard
-from wds_tools.validating.structure import references
 
 Facts = dict[str, Any]
 
@@ -40,7 +41,7 @@ def _clip_types(table: Table, name: str) -> Counter[Any]:
     """The types of whole clips, not of their spans."""
     rows, types = np.arange(len(table)), table.stored(name).types
     axes = table.over_time(lambda time: time[name].axis if name in time else -1, rows)
-    columns = np.stack([types.codes[table.first[:-1]], axes, table.lengths(name, rows) * (axes >= 0)], 1)
+    columns = np.stack([types.codes[table.holder(name).first[:-1]], axes, table.lengths(name, rows) * (axes >= 0)], 1)
     plain = not (axes >= 0).any()  # then one column tells all, and sorts far quicker
     _, firsts, counts = np.unique(
         columns[:, 0] if plain else columns, return_index=True, return_counts=True, axis=None if plain else 0
@@ -59,7 +60,7 @@ def _table_facts(table: Table) -> Facts:
     steps, counts = np.unique(table.steps(np.arange(len(table))), return_counts=True)
     return {
         "clips": len(table),
-        "samples": table.info.samples,
+        "samples": len(table.start),
         "shards": len(table.info.shards),
         "size": table.info.size,
         "shard_sizes": [shard.size for shard in table.info.shards],
@@ -93,7 +94,7 @@ def _saved_by_sharing(dataset: Dataset) -> int:
 
 
 def dataset_facts(dataset: Dataset) -> Facts:
-    tables = {name: _table_facts(dataset.table(name)) for name in dataset.manifest.tables}
+    tables = {name: _table_facts(dataset.table(name)) for name in dataset.table_names}
     location, split = dataset.store.url, dataset.splits[0]
     return {
         "location": location,
@@ -101,6 +102,10 @@ def dataset_facts(dataset: Dataset) -> Facts:
         "revision": dataset.revision,
         "fingerprint": dataset.fingerprint,
         "options": dataset.manifest.options,
+        "format_version": dataset.manifest.format_version,
+        "revisions": list(changes_by_revision(dataset).values()),
+        "added_columns": list(dataset.manifest.overlay.columns),
+        "added_tensors": list(dataset.manifest.overlay.tensors),
         "splits": {name: facts for name, facts in tables.items() if not name.startswith(SHARED)},
         "shared": {name.removeprefix(SHARED): facts for name, facts in tables.items() if name.startswith(SHARED)},
         "saved_by_sharing": _saved_by_sharing(dataset),
@@ -145,17 +150,27 @@ def _sample_facts(shard: str, sample: Sample, meta: Any) -> Facts:
     return about | {"shard": shard, "time": json.loads(sample.time), "meta": meta, "tensors": tensors}
 
 
+def _stored_sample_facts(table: Table, number: int) -> Facts:
+    """An added tensor has spans of its own, so the one at the same step is shown."""
+    row = int(np.searchsorted(table.first, number, "right")) - 1
+    (sample,) = table.samples(number, number + 1)
+    for name in table.tensors:
+        holder = table.holder(name)
+        if holder is not table:
+            starts = holder.start[holder.first[row] : holder.first[row + 1]]
+            stored = holder.spans(name, row)[np.searchsorted(starts, sample.start, "right") - 1]
+            sample.tensors |= {name: stored} if stored.type else {}
+    meta = {name: table.column(name, [row])[0].as_py() for name in table.info.columns}
+    return _sample_facts(table.info.shards[sample.shard].path, sample, to_json(meta, table.info.columns)[0])
+
+
 def find_sample(target: Dataset | list[str], key: str, options: StorageOptions) -> Facts:
     """The sample with this key, or else the first sample of the clip with this id."""
     if isinstance(target, Dataset):
         for column in ("key", "clip"):
-            for table in map(target.table, target.manifest.tables):
-                if (number := pc.index(table.array(column), key).as_py()) >= 0:
-                    begin = table.first[np.searchsorted(table.first, number, "right") - 1]
-                    (sample,), (first,) = table.samples(number, number + 1), table.samples(begin, begin + 1)
-                    return _sample_facts(
-                        table.info.shards[sample.shard].path, sample, to_json(first.meta, table.info.columns)[0]
-                    )
+            for table in map(target.table, target.table_names):
+                if key and (number := pc.index(table.array(column), key).as_py()) >= 0:
+                    return _stored_sample_facts(table, number)
     else:
         files = Files(options)
         for location in target:

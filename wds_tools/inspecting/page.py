@@ -6,12 +6,12 @@ from html import escape
 
 import numpy as np
 
-from wds_tools.dataset import Dataset
-from wds_tools.format.reassembly import read_clip
+from wds_tools.dataset.clips import ClipReader
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.table import Table
 from wds_tools.inspecting.facts import Facts
 from wds_tools.inspecting.pictures import picture
 from wds_tools.inspecting.text import table_heading, tables_of, type_text
-from wds_tools.table import Table
 from wds_tools.units import show_size
 
 _BARS = 8
@@ -82,9 +82,9 @@ def _caption(dataset: Dataset, table: Table, row: int) -> str:
 def _figures(dataset: Dataset) -> Iterator[str]:
     table = dataset.table(dataset.splits[0])
     for row in np.unique(np.linspace(0, len(table) - 1, _CLIPS).astype(int)).tolist():
-        samples, image, about = list(table.samples(table.first[row], table.first[row + 1])), "", ""
-        if sum(each.size for sample in samples for each in sample.tensors.values()) <= _CLIP_BYTES:
-            clip = read_clip(*dataset.locate(table.info.shards[samples[0].shard].path), samples)
+        image, about = "", ""
+        if sum(span.size for name in table.tensors for span in table.holder(name).spans(name, row)) <= _CLIP_BYTES:
+            clip = ClipReader(dataset, table).read(row)
             tensors = {name: each for name, each in clip.tensors.items() if each and each.bits.size}
             if tensors:
                 name = (
@@ -97,7 +97,7 @@ def _figures(dataset: Dataset) -> Iterator[str]:
                     f'<img alt="" src="data:image/png;base64,{data}">',
                     f"{name}, {tensors[name].type.shown()}",
                 )
-        title = f"<b>{escape(samples[0].clip)}</b> <span class=quiet>{escape(about)}</span>"
+        title = f"<b>{escape(table.ids([row])[0])}</b> <span class=quiet>{escape(about)}</span>"
         yield f"<figure><figcaption>{title}<br>{escape(_caption(dataset, table, row))}</figcaption>{image}</figure>"
 
 

@@ -2,13 +2,13 @@
 
 import json
 
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.targets import open_target
 from wds_tools.inspecting.facts import dataset_facts, find_sample, tar_facts
 from wds_tools.inspecting.page import page
 from wds_tools.inspecting.text import facts_text, sample_text
 from wds_tools.storage import Files, StorageOptions
 from wds_tools.storage.inputs import protect_inputs
-from wds_tools.targets import open_target
 
 
 def inspect(

@@ -3,9 +3,9 @@
 import json
 from textwrap import indent
 
-from wds_tools.converting.summary import columns_text
 from wds_tools.inspecting.facts import Facts
 from wds_tools.units import counted, printable, show_size
+from wds_tools.writing.summary import columns_text
 
 _SHAPES_SHOWN = 4
 
@@ -50,6 +50,11 @@ def facts_text(facts: Facts) -> str:
         lines += _table_lines(name, table)
     if facts["shared"]:
         lines += ["", f"Sharing saves {show_size(facts['saved_by_sharing'])} against storing each example whole."]
+    for what in ("columns", "tensors"):
+        if added := facts.get(f"added_{what}"):
+            lines += ["", printable(f"Added {what}: {', '.join(added)}")]
+    if facts.get("revision", 1) > 1:
+        lines += ["", printable(f"Last change: {' '.join(facts['revisions'][-1])} See shardify log for the others.")]
     lines += [f"error: {each}" for each in facts.get("errors", [])[:5]]
     return "\n".join([*lines, "", "To load it:", indent(facts["snippet"], "  ")])
 

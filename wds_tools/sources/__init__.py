@@ -10,6 +10,7 @@ from wds_tools.errors import DataError, MissingFileError
 from wds_tools.sources.arrow_rows import ArrowRows
 from wds_tools.sources.audio_manifest import AudioManifest
 from wds_tools.sources.base import Layout, Source
+from wds_tools.sources.datasets import StoredDatasets
 from wds_tools.sources.files import walk
 from wds_tools.sources.latent_table import LatentTable
 from wds_tools.sources.precedent import Precedent
@@ -89,6 +90,8 @@ def make_source(
 
 def input_files(source: Source) -> Iterator[StoredPath]:
     """Every file that a layout may read: the source, all that is under it, and the files that its options name."""
+    if isinstance(source, StoredDatasets):
+        yield from source.files()
     if not isinstance(source, Layout):
         return
     files = Files(source.storage_options)
@@ -103,8 +106,12 @@ def input_files(source: Source) -> Iterator[StoredPath]:
         yield from ((folder, path) for path in folder.list())
 
 
-def describe(source: Layout) -> tuple[dict[str, Any], dict[str, str]]:
+def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     """A source's options as a manifest keeps them: the plain ones, and the files relative to the source."""
+    if isinstance(source, StoredDatasets):
+        return source.options(), {}
+    if not isinstance(source, Layout):
+        return {}, {}
     options, inputs = {}, {}
     for name, each in options_of(type(source)).items():
         value = getattr(source, name)

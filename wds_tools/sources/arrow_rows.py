@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from wds_tools.errors import DataError, StoreError
+from wds_tools.errors import DataError, StoreError, attempt
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.sources.arrow import cells
 from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles, RowGroup, is_lance
 from wds_tools.sources.arrow.paths import first_release_split, partition_columns, split_of
 from wds_tools.sources.arrow.values import is_decimal, python_rows
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.safetensors_folder import TIME_AXIS_OPTION, check_timed_names
 from wds_tools.units import counted, some
 

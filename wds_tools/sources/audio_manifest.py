@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
 from wds_tools.number_text import whole_number, whole_numbers
 from wds_tools.processes import map_files, map_processes
 from wds_tools.sources.audio.recordings import MAX_SECONDS, Recording, SegmentCutter, probe, probe_once, whole
 from wds_tools.sources.audio.wav import inline_audio
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.csv_files import column_name
 from wds_tools.sources.files import find, stamp_of
 from wds_tools.sources.json_files import Record

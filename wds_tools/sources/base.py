@@ -4,18 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
-from wds_tools.dataset import Dataset
-from wds_tools.errors import DataError, StoreError
+from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
 from wds_tools.number_text import is_missing, number_column
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.precedent import Precedent
 from wds_tools.sources.text import TextReader
-from wds_tools.units import printable
-
-T = TypeVar("T")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -42,19 +39,6 @@ class Source(Protocol):
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         """One result for each entry, in turn. Entries come from one table, in the scan's order."""
-
-
-def attempt(origin: str, action: Callable[..., T], *arguments: Any) -> T | DataError:
-    """The result of `action`, or the fault in the data that stopped it. I/O errors still raise."""
-    try:
-        return action(*arguments)
-    except StoreError:
-        raise
-    except DataError as error:
-        text = str(error).rstrip(".")
-        if not text.startswith(origin):
-            text = f"{origin}: {text}"
-        return DataError(printable(f"{text}."))
 
 
 def option(default: Any, metavar: str, about: str, parse: Callable[[str], Any] = str, **marks: bool) -> Any:

@@ -2,9 +2,12 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
+
+import pyarrow as pa
 
 from wds_tools.errors import DataError
 from wds_tools.number_text import parse_number
@@ -30,6 +33,14 @@ class CsvFile:
         if repeated := {name for name in self.header if name and self.header.count(name) > 1}:
             raise DataError(f"{self.name}: the column {min(repeated)} stands twice in the header. Remove one")
 
+    @classmethod
+    def has_header(cls, text: str, required: Collection[str]) -> bool:
+        try:
+            cls("\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]), "", required)
+        except DataError:
+            return False
+        return True
+
     @property
     def has_decimal_commas(self) -> bool:
         """Spreadsheets separate cells by semicolons in the countries that write 2,5."""
@@ -37,18 +48,41 @@ class CsvFile:
 
     def records(self) -> Iterator[Record]:
         """Each row as a dict of text, by `column_name`."""
+        for line, cells in self._rows():
+            yield Record(line, f"{self.name}, line {line}", self._excess(cells) or self._named(cells), None)
+
+    def columns(self) -> tuple[dict[str, Any], Sequence[int]]:
+        """Arrow arrays of text by title, as it is written; and the line of each row."""
+        lines, cells, width = array("q"), [], len(self.header)
+        for line, row in self._rows():
+            if len(row) != width:
+                if fault := self._excess(row):
+                    raise DataError(f"{self.name}, line {line}: {fault}.")
+                row = (row + [""] * width)[:width]
+            lines.append(line)
+            cells += row
+        titled = [(number, title) for number, title in enumerate(self.titles) if title]
+        return {title: pa.array(cells[number::width], pa.large_string()) for number, title in titled}, lines
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
         start = self._first_row
         while start < len(self._lines):
             cells, stop = self._row_at(start)
-            cells = [cell.strip() for cell in cells]
-            is_header = list(map(column_name, cells)) == self.header  # joined files repeat theirs
-            if any(cells) and not is_header:
-                yield Record(start + 1, f"{self.name}, line {start + 1}", self._named(cells), None)
+            cells = list(map(str.strip, cells))
+            if any(cells) and not self._is_header(cells):  # joined files repeat theirs
+                yield start + 1, cells
             start = stop
 
-    def _named(self, cells: list[str]) -> dict[str, str] | DataError:
+    def _is_header(self, cells: list[str]) -> bool:
+        ends_alike = cells[-1][-1:].lower() == self.header[-1][-1:]  # a quick test, as this is asked of every row
+        return ends_alike and list(map(column_name, cells)) == self.header
+
+    def _excess(self, cells: list[str]) -> DataError | None:
         if any(cells[len(self.header) :]):
             return DataError(f"it has {len(cells)} cells under {len(self.header)} columns. Quote cells with commas")
+        return None
+
+    def _named(self, cells: list[str]) -> dict[str, str]:
         cells = cells + [""] * len(self.header)
         return {name: cell for name, cell in zip(self.header, cells, strict=False) if name}
 

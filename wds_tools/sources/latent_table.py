@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_number, whole_numbers
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.csv_files import CsvFile
 from wds_tools.sources.files import TensorFile, find, matching
 from wds_tools.sources.json_files import Record

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 from wds_tools.format.metadata import Columns
 from wds_tools.format.tensors import parse_type
 
@@ -16,7 +16,7 @@ class Precedent:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Precedent":
-        table = dataset.table(dataset.splits[0])
+        table = dataset.written_table(dataset.manifest.written_splits[0])
         flat = set()
         for sample in table.samples(0, min(_SAMPLED, len(table.index))):
             flat |= {name for name, stored in sample.tensors.items() if _has_one_axis(stored.type)}

@@ -9,11 +9,11 @@ from typing import Any
 
 import xxhash
 
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeOption, TimeRule, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.files import TensorFile, walk
 from wds_tools.units import require_fraction, some
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wds_tools.dataset import Dataset
-from wds_tools.errors import DataError
+from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_numbers
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.files import TensorFile, in_or_beside, is_clutter
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.units import counted, require_integer, some

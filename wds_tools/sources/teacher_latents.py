@@ -10,13 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import MAX_EMPTY_STEPS, Clip
 from wds_tools.format.metadata import plain
 from wds_tools.format.tensors import RawTensor
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_number
-from wds_tools.sources.base import Entry, Layout, attempt, option
+from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.files import in_or_beside, matching, open_file, stamp_of
 from wds_tools.units import counted
 

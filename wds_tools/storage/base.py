@@ -3,14 +3,18 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import xxhash
 
 from wds_tools.errors import DataError, MissingFileError
+from wds_tools.stopping import end_if_given_up
 
+Guard = Callable[[], None]
+
+_PIECE = 4 << 20
 _KEEP_BEFORE_AT = ("abfs", "abfss", "az", "adl", "wasb", "wasbs", "hf")  # container@account, model@revision
 
 
@@ -68,9 +72,50 @@ class Store(ABC):
     @abstractmethod
     def open_range(self, path: str, offset: int, size: int) -> Range: ...
 
-    def create(self, path: str) -> AbstractContextManager[Sink]:
-        """A new file that takes its name only if the block ends without an error."""
+    def create(self, path: str, guard: Guard | None = None) -> AbstractContextManager[Sink]:
+        """A new file that takes its name only if the block ends without an error.
+
+        `guard` is called just before that, and raises to prevent it. A store with conditional writes also makes sure
+        that nobody has written the file since that call.
+        """
         raise self._read_only()
+
+    def read_if_there(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except MissingFileError:
+            return None
+
+    def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
+        """Write a small file only if it holds `old`, or with None only if it does not exist. Says whether it did."""
+        if self.read_if_there(path) != old:
+            return False
+        self.write(path, new)
+        return True
+
+    def keeps_writers_apart(self, path: str, data: bytes) -> bool:
+        """Whether `swap` is atomic. To find out, a store may write `data` to `path`, which must hold it already."""
+        return self.one_process_only
+
+    def move(self, path: str, to: str) -> None:
+        with self.create(to) as sink:
+            for piece in self.pieces(path, self.size(path)):
+                sink.write(piece)
+        self.delete(path)
+
+    def pieces(self, path: str, size: int) -> Iterator[memoryview]:
+        """A file from front to back. Each piece is good until the next is asked for."""
+        buffer = memoryview(bytearray(min(size, _PIECE)))
+        with self.open_range(path, 0, size) as stretch:
+            for offset in range(0, size, _PIECE):
+                end_if_given_up(self.name(path))
+                piece = buffer[: size - offset]
+                stretch.fill([piece])
+                yield piece
+
+    def list_through_links(self) -> dict[str, int]:
+        """`list`, with the files of any table whose folder is a link to another disk."""
+        return self.list()
 
     def delete(self, path: str) -> None:
         raise self._read_only()
@@ -85,16 +130,12 @@ class Store(ABC):
 
     def stamp(self, path: str) -> str:
         """Text that changes when the file does. Where a store says nothing of the kind, the file is read."""
-        digest, size = xxhash.xxh3_64(), self.size(path)
-        buffer = memoryview(bytearray(1 << 20))
-        with self.open_range(path, 0, size) as stretch:
-            for offset in range(0, size, len(buffer)):
-                piece = buffer[: size - offset]
-                stretch.fill([piece])
-                digest.update(piece)
+        digest = xxhash.xxh3_64()
+        for piece in self.pieces(path, self.size(path)):
+            digest.update(piece)
         return digest.hexdigest()
 
-    def discard_unfinished(self, paths: Collection[str]) -> None:  # noqa: B027
+    def discard_unfinished(self, paths: Container[str]) -> None:  # noqa: B027
         """Remove what killed writers of `paths` left behind."""
 
     def lock(self, *, shared: bool = False) -> AbstractContextManager[None]:

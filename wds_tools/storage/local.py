@@ -1,17 +1,18 @@
 """A folder on a mounted file system."""
 
 import fcntl
+import glob
 import io
 import os
 import re
 import uuid
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from wds_tools.errors import MissingFileError, StoreError
-from wds_tools.storage.base import Range, Sink, Store
+from wds_tools.storage.base import Guard, Range, Sink, Store
 
 _UNFINISHED = re.compile(r"(.*/)?\.(.+)\.[0-9a-f]{12}\.tmp")
 
@@ -31,6 +32,18 @@ def file_identity(name: str) -> Hashable:
     except OSError:
         return None
     return file.st_dev, file.st_ino, folder.st_ino
+
+
+def _name_if_free(temporary: str, name: str) -> bool:
+    try:
+        os.link(temporary, name)
+    except FileExistsError:
+        return False
+    except OSError:  # a mount without hard links
+        if os.path.lexists(name):
+            return False
+        os.replace(temporary, name)
+    return True
 
 
 class _LocalRange(Range):
@@ -84,20 +97,56 @@ class LocalStore(Store):
             return _LocalRange(self, path, offset)
 
     @contextmanager
-    def create(self, path: str) -> Iterator[Sink]:
+    def create(self, path: str, guard: Guard | None = None) -> Iterator[Sink]:
+        with self._temporary(path) as temporary:
+            with open(temporary, "xb", buffering=1 << 16) as file:
+                yield _EagerFile(file)
+                file.flush()
+                os.fsync(file.fileno())  # a receipt must not outlive its shard in a power cut
+            if guard:
+                guard()
+            os.replace(temporary, self.name(path))
+
+    @contextmanager
+    def _temporary(self, path: str) -> Iterator[str]:
         folder, name = os.path.split(self.name(path))
         temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}.tmp")
         try:
             with self._errors(path):
                 os.makedirs(folder, exist_ok=True)
-                with open(temporary, "xb", buffering=1 << 16) as file:
-                    yield _EagerFile(file)
-                    file.flush()
-                    os.fsync(file.fileno())  # a receipt must not outlive its shard in a power cut
-                os.replace(temporary, self.name(path))
+                yield temporary
         finally:
             with suppress(OSError):
                 os.unlink(temporary)
+
+    def read_if_there(self, path: str) -> bytes | None:
+        with self._errors(path), suppress(FileNotFoundError, NotADirectoryError), open(self.name(path), "rb") as file:
+            return file.read()
+        return None
+
+    def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
+        with self._temporary(path) as temporary:
+            with open(temporary, "xb") as file:
+                file.write(new)
+                file.flush()
+                os.fsync(file.fileno())
+            if old is None:
+                return _name_if_free(temporary, self.name(path))
+            with suppress(FileNotFoundError), open(self.name(path), "r+b") as current:
+                with suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(current, fcntl.LOCK_EX)
+                is_still_named = os.path.samestat(os.fstat(current.fileno()), os.stat(self.name(path)))
+                if is_still_named and current.read() == old:
+                    os.replace(temporary, self.name(path))
+                    return True
+        return False
+
+    def keeps_writers_apart(self, path: str, data: bytes) -> bool:
+        return True
+
+    def move(self, path: str, to: str) -> None:
+        with self._errors(path):
+            os.replace(self.name(path), self.name(to))
 
     def delete(self, path: str) -> None:
         with self._errors(path), suppress(FileNotFoundError):
@@ -115,8 +164,16 @@ class LocalStore(Store):
     def list(self, folder: str = "") -> dict[str, int]:
         return {path: status.st_size for path, status in self._walk(folder)}
 
-    def discard_unfinished(self, paths: Collection[str]) -> None:
-        for path in self.list():
+    def list_through_links(self) -> dict[str, int]:
+        sizes = self.list()
+        for pattern in ("*/", "shared/*/", "added/*/"):
+            for folder in glob.glob(pattern, root_dir=self.url):
+                if os.path.islink(self.name(folder.rstrip("/"))):
+                    sizes |= self.list(folder.rstrip("/"))
+        return sizes
+
+    def discard_unfinished(self, paths: Container[str]) -> None:
+        for path in self.list_through_links():
             if (match := _UNFINISHED.fullmatch(path)) and (match[1] or "") + match[2] in paths:
                 self.delete(path)
 

@@ -1,6 +1,6 @@
 """Every other scheme, through fsspec."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from wds_tools.errors import DataError, MissingFileError, StoreError, missing_extra
 from wds_tools.processes import PerProcess
-from wds_tools.storage.base import Range, Sink, Store, redact
+from wds_tools.storage.base import Guard, Range, Sink, Store, redact
 from wds_tools.storage.local import file_identity
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
@@ -67,7 +67,7 @@ class FsspecStore(Store):
         return _FsspecRange(self, path, offset, offset + size)
 
     @contextmanager
-    def create(self, path: str) -> Iterator[Sink]:
+    def create(self, path: str, guard: Guard | None = None) -> Iterator[Sink]:
         # Drivers publish whatever was written when a file is closed, so it gets its name afterwards.
         unfinished = path + _UNFINISHED
         with self.at(path) as (system, name):
@@ -76,6 +76,8 @@ class FsspecStore(Store):
             file = system.open(name + _UNFINISHED, "wb")
         try:
             yield _FsspecSink(self, path, file)
+            if guard:
+                guard()
             with self.at(path):
                 file.close()
                 system.mv(name + _UNFINISHED, name)
@@ -85,6 +87,10 @@ class FsspecStore(Store):
             with suppress(StoreError):
                 self.delete(unfinished)
             raise
+
+    def move(self, path: str, to: str) -> None:
+        with self.at(path) as (system, name), self.at(to) as (_, new_name):
+            system.mv(name, new_name)
 
     def delete(self, path: str) -> None:
         with suppress(MissingFileError), self.at(path) as (system, name):
@@ -107,7 +113,7 @@ class FsspecStore(Store):
             info = system.info(name)
         return _stamp_in(info) or super().stamp(path)
 
-    def discard_unfinished(self, paths: Collection[str]) -> None:
+    def discard_unfinished(self, paths: Container[str]) -> None:
         for path in self.list():
             if path.endswith(_UNFINISHED) and path.removesuffix(_UNFINISHED) in paths:
                 self.delete(path)

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any
@@ -11,9 +11,9 @@ from typing import Any
 import botocore.exceptions as boto_errors
 from urllib3 import BaseHTTPResponse
 
-from wds_tools.errors import StoreError
+from wds_tools.errors import MissingFileError, StoreError
 from wds_tools.processes import PerProcess
-from wds_tools.storage.base import Sink
+from wds_tools.storage.base import Guard, Sink
 from wds_tools.storage.http import HttpStore
 from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries
 from wds_tools.storage.s3_client import Connection, S3Settings, connect
@@ -29,6 +29,18 @@ _SHORT_NAMES = {
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "InternalError")
 # botocore renews temporary credentials ten minutes or more before they expire, so a URL this young is still good.
 _URL_AGE_SECONDS = 300
+_CONDITIONS = {"IfMatch", "IfNoneMatch"}
+_UNKNOWN_HEADER_CODES = ("NotImplemented", "InvalidArgument", "InvalidRequest")
+_MOST_RIVALS = 20
+_LARGEST_COPY = 5 << 30  # that S3 makes in one request
+
+
+class _ConditionFailedError(Exception):
+    """Somebody else has written the file."""
+
+
+class _ConditionRefusedError(Exception):
+    """The store has no conditional writes."""
 
 
 class S3Store(HttpStore):
@@ -45,6 +57,7 @@ class S3Store(HttpStore):
         self._settings = S3Settings(timeout_seconds=self.patience.timeout_seconds, **given)
         self._connection = PerProcess(self._connect)
         self._signed: dict[str, tuple[str, float]] = {}
+        self._takes_conditions = True
 
     def _connect(self) -> Connection:
         return connect(self._settings)
@@ -62,15 +75,23 @@ class S3Store(HttpStore):
             retries.end_if_given_up()
         while True:
             try:
-                return getattr(self._connection.get().client, method)(**arguments)
+                result = getattr(self._connection.get().client, method)(**arguments)
+                if method == "get_object":
+                    result["Body"] = result["Body"].read()
+                return result
             except boto_errors.ClientError as error:
                 answer = error.response.get("ResponseMetadata", {})
                 status, code = answer.get("HTTPStatusCode", 0), error.response.get("Error", {}).get("Code", "")
+                if arguments.keys() & _CONDITIONS:
+                    if status in (409, 412) or code == "NoSuchKey":
+                        raise _ConditionFailedError from None
+                    if status == 501 or code in _UNKNOWN_HEADER_CODES:
+                        raise _ConditionRefusedError from None
                 if status not in PASSING_STATUSES and code not in _PASSING_CODES:
                     raise self.refusal(path, status, code) from None
                 retry_after = answer.get("HTTPHeaders", {}).get("retry-after")
                 retries.pause(f"the store answers {status} {code}", retry_after=retry_after)
-            except (boto_errors.ConnectionError, boto_errors.HTTPClientError) as error:
+            except (boto_errors.ConnectionError, boto_errors.HTTPClientError, boto_errors.IncompleteReadError) as error:
                 never = isinstance(error, boto_errors.ConnectionError) and not self.reached
                 retries.pause(f"no answer ({type(error).__name__})", never_reached=never)
             except boto_errors.BotoCoreError as error:
@@ -78,6 +99,57 @@ class S3Store(HttpStore):
 
     def on_object(self, method: str, path: str, **arguments: Any) -> Any:
         return self._call(method, path, Bucket=self._bucket, Key=self._prefix + path, **arguments)
+
+    def _write_if(self, etag: str | None, method: str, path: str, **arguments: Any) -> bool:
+        """Write only over the object with this ETag, or with None only where there is no object."""
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        try:
+            self.on_object(method, path, **arguments, **(condition if self._takes_conditions else {}))
+        except _ConditionFailedError:
+            return False
+        except _ConditionRefusedError:
+            self._takes_conditions = False
+            self.on_object(method, path, **arguments)
+        return True
+
+    def publish(self, method: str, path: str, guard: Guard | None, **arguments: Any) -> None:
+        """The request that makes an object appear. See `Store.create`."""
+        if guard is None:
+            self.on_object(method, path, **arguments)
+            return
+        etag = None
+        for _ in range(_MOST_RIVALS):
+            guard()
+            if self._write_if(etag, method, path, **arguments):
+                return
+            etag = self._answer("head_object", path).get("ETag")
+        raise StoreError(f"{self.name(path)} keeps being written by something else. Stop that, and try again.")
+
+    def _answer(self, method: str, path: str) -> dict[str, Any]:
+        try:
+            return dict(self.on_object(method, path))
+        except MissingFileError:
+            return {}
+
+    def read_if_there(self, path: str) -> bytes | None:
+        return self._answer("get_object", path).get("Body")
+
+    def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
+        current = self._answer("get_object", path)
+        if current.get("Body") != old:
+            return False
+        # If an answer is lost, the retry meets its own write.
+        return self._write_if(current.get("ETag"), "put_object", path, Body=new) or self.read_if_there(path) == new
+
+    def keeps_writers_apart(self, path: str, data: bytes) -> bool:
+        return not self._write_if(f'"{"0" * 32}"', "put_object", path, Body=data)
+
+    def move(self, path: str, to: str) -> None:
+        if self.size(path) > _LARGEST_COPY:
+            super().move(path, to)
+            return
+        self.on_object("copy_object", to, CopySource={"Bucket": self._bucket, "Key": self._prefix + path})
+        self.delete(path)
 
     def _address(self, path: str) -> str:
         address, signed_at = self._signed.get(path, ("", 0.0))
@@ -119,8 +191,8 @@ class S3Store(HttpStore):
         self.on_object("delete_object", path)
 
     @contextmanager
-    def create(self, path: str) -> Iterator[Sink]:
-        upload = Upload(self, path)
+    def create(self, path: str, guard: Guard | None = None) -> Iterator[Sink]:
+        upload = Upload(self, path, guard)
         try:
             yield upload
             upload.finish()
@@ -137,11 +209,10 @@ class S3Store(HttpStore):
                 return
             more = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
-    def discard_unfinished(self, paths: Collection[str]) -> None:
-        keys = {self._prefix + path for path in paths}
+    def discard_unfinished(self, paths: Container[str]) -> None:
         # Writers without the right to list uploads rely on the bucket's lifecycle rule.
         with suppress(StoreError):
             # MinIO lists uploads by whole key or by bucket, never by folder.
             for key, upload_id in [*self._uploads(self._prefix)] or [*self._uploads("")]:
-                if key in keys:
+                if key.startswith(self._prefix) and key[len(self._prefix) :] in paths:
                     self.on_object("abort_multipart_upload", key[len(self._prefix) :], UploadId=upload_id)

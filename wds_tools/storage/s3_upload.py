@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from wds_tools.errors import MissingFileError, StoreError
 from wds_tools.stopping import end_if_given_up, give_up_on
+from wds_tools.storage.base import Guard
 
 if TYPE_CHECKING:
     from wds_tools.storage.s3 import S3Store
@@ -23,8 +24,8 @@ _TOKEN = "wds-tools-upload"
 class Upload:
     """A small file is one request."""
 
-    def __init__(self, store: "S3Store", path: str) -> None:
-        self._store, self._path = store, path
+    def __init__(self, store: "S3Store", path: str, guard: Guard | None) -> None:
+        self._store, self._path, self._guard = store, path, guard
         self._buffer = bytearray()
         self._id, self._token = "", uuid.uuid4().hex
         self._aborted = threading.Event()
@@ -64,15 +65,15 @@ class Upload:
 
     def finish(self) -> None:
         if not self._id:
-            self._store.on_object("put_object", self._path, Body=self._buffer)
+            self._store.publish("put_object", self._path, self._guard, Body=self._buffer)
             return
         if self._buffer:
             self._send()
         self._wait(0)
         self._pool.shutdown()
-        parts = {"Parts": self._parts}
+        upload = {"UploadId": self._id, "MultipartUpload": {"Parts": self._parts}}
         try:
-            self._store.on_object("complete_multipart_upload", self._path, UploadId=self._id, MultipartUpload=parts)
+            self._store.publish("complete_multipart_upload", self._path, self._guard, **upload)
         except MissingFileError:
             # If the answer to an earlier try was lost, the upload is gone because it has become the object.
             if not self._is_published():

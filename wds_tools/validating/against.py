@@ -4,11 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from wds_tools.converting.matching import Matcher, StoredClip, stored_clips
+from wds_tools.converting.matching import Matcher, StoredClip, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.run import io_errors, open_source
 from wds_tools.converting.scan import scan_source
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
 from wds_tools.storage import StorageOptions
 from wds_tools.validating.report import Fault
 
@@ -28,7 +28,7 @@ def source_faults(
         source, _ = open_source(location, None, {"encoding": encoding} if encoding else {}, options, dataset)
         scan = scan_source(source, skip_bad=True, progress=progress)
         workers = workers or default_workers(scan.entries)
-        matcher = Matcher(dataset, stored_clips(dataset), workers=workers, progress=progress)
+        matcher = Matcher(dataset, StoredClips.of(dataset), workers=workers, progress=progress)
         matches = matcher.match(source, scan.entries)
         if matcher.unmatched():
             matcher.match_misread(source, matches)
@@ -42,8 +42,7 @@ def source_faults(
     )
 
     def shard_of(table: str, row: int) -> str:
-        found = dataset.table(table)
-        return found.info.shards[found.shard[found.first[row]]].path
+        return dataset.written_table(table).shard_of(row).path
 
     left_over: dict[str, deque[StoredClip]] = defaultdict(deque)  # by the key of the first clip with their id
     unmatched_keys = {clip.key for clip in matcher.unmatched()}
@@ -61,7 +60,10 @@ def source_faults(
         else:
             yield Fault(None, None, f"{match.entry.origin}: {match.entry.id} is not in the dataset", _KEEP)
     unmatched = [clip for clip in matcher.unmatched() if clip.key in unmatched_keys]
-    if unmatched and dataset.revision > 1:
+    was_appended_to = any(
+        shard.revision > 1 for name in dataset.manifest.written_splits for shard in dataset.manifest.tables[name].shards
+    )
+    if unmatched and was_appended_to:
         problem = f"{len(unmatched):,} stored clips or shared rows are not in this source"
         yield Fault(None, unmatched[0].key, problem, "Check the appended sources too.", True)
     else:

@@ -1,13 +1,18 @@
 """Every byte of our shards, against the manifest and the index."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, zip_longest
 
-from wds_tools.dataset import Dataset
+import numpy as np
+
+from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError
+from wds_tools.format.files import SHARED, StoredFile, family
 from wds_tools.format.index import Sample
-from wds_tools.format.manifest import ADOPTED, StoredFile
+from wds_tools.format.manifest import ADOPTED
 from wds_tools.format.metadata import same_values
 from wds_tools.processes import map_processes, progress_bar
 from wds_tools.validating.report import REBUILD, RESTORE, Fault
@@ -19,7 +24,7 @@ _Job = tuple[str, StoredFile, int | None]
 
 
 def scan_listed(dataset: Dataset, table: str, shard: StoredFile, *, values: bool = False) -> ShardScan:
-    columns = None if dataset.layout == ADOPTED else dataset.manifest.tables[table].columns
+    columns = None if dataset.manifest.holds_foreign_tars(table) else dataset.manifest.tables[table].columns
     return scan_shard(*dataset.locate(shard.path), shard.path, columns, values=values)
 
 
@@ -34,10 +39,29 @@ def _differences(found: Sample, listed: Sample) -> Iterator[str]:
         yield "its JSON or its place is not what the index says"
 
 
+def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: dict[Fault, str]) -> set[Fault]:
+    """The faults in tensors that no split has any more, because they or their clips were dropped or replaced."""
+    if table.startswith(SHARED) or dataset.layout == ADOPTED:
+        return set()
+    unused = set(bad_values)
+    with suppress(DataError):  # a damaged index or edit is reported by itself
+        for split in map(dataset.table, dataset.splits if bad_values else ()):
+            for tensor in set(bad_values.values()) & set(split.tensors):
+                holder = split.holder(tensor)
+                numbers = [number for number, each in enumerate(holder.info.shards) if each == shard]
+                keys = set(holder.array("key").filter(np.isin(holder.shard, numbers)).to_pylist())
+                unused -= {fault for fault, name in bad_values.items() if name == tensor and fault.key in keys}
+        return unused
+    return set()
+
+
 def _check(dataset: Dataset, values: bool, job: _Job) -> tuple[list[Fault], TypeCensus]:
     table, shard, first = job
     scan = scan_listed(dataset, table, shard, values=values)
     intact, faults = scan.checksum == shard.checksum, scan.faults
+    if dataset.manifest.edits:
+        unused = _unused_values(dataset, table, shard, scan.bad_values)
+        faults = [fault for fault in faults if fault not in unused]
     if not intact and scan.checksum:
         every = (each for info in dataset.manifest.tables.values() for each in info.shards)
         if twin := next((each.path for each in every if each.checksum == scan.checksum), None):
@@ -47,7 +71,7 @@ def _check(dataset: Dataset, values: bool, job: _Job) -> tuple[list[Fault], Type
         faults.append(
             Fault(shard.path, None, f"its checksum is {scan.checksum}, not {shard.checksum} as written", RESTORE)
         )
-    listed = dataset.table(table).samples(first, first + shard.samples) if first is not None else None
+    listed = dataset.written_table(table).samples(first, first + shard.samples) if first is not None else None
     remedy = REBUILD if intact else RESTORE
     for found, expected in zip_longest(scan.samples, listed) if listed and scan.checksum else ():
         if found is None or expected is None or found.key != expected.key:
@@ -75,7 +99,7 @@ def content_faults(
     censuses: dict[str, TypeCensus] = {}
     for job in jobs:
         faults, census = results[job]
-        censuses.setdefault("" if job[0] in dataset.splits else job[0], TypeCensus()).merge(census)
+        censuses.setdefault(family(job[0]), TypeCensus()).merge(census)
         yield from faults
     for census in censuses.values() if values else ():
         yield from census.oddities()

@@ -3,19 +3,19 @@
 import os
 from typing import Any
 
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.targets import open_target
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.processes import usable_cores
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.storage.base import redact
-from wds_tools.targets import open_target
 from wds_tools.units import require_integer
 from wds_tools.validating.against import source_faults
 from wds_tools.validating.contents import content_faults
 from wds_tools.validating.foreign import check_tars
 from wds_tools.validating.report import Fault, InvalidError, Report
-from wds_tools.validating.structure import extra_shards, index_faults, size_faults
+from wds_tools.validating.structure import edit_file_faults, extra_shards, index_faults, size_faults, view_faults
 
 
 def validate(
@@ -71,9 +71,13 @@ def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict
             report.size + info.size,
         )
         try:
-            tables[name] = dataset.table(name)
+            tables[name] = dataset.written_table(name)
         except DataError as error:
             report.faults.append(Fault(None, None, str(error)))
     report.faults += [*size_faults(dataset), *extra_shards(dataset), *index_faults(dataset, tables)]
+    edit_faults = list(edit_file_faults(dataset))
+    report.faults += edit_faults
+    if not edit_faults and len(tables) == len(dataset.manifest.tables):
+        report.faults += view_faults(dataset)
     if not quick:
         report.faults += content_faults(dataset, set(tables), **settings)

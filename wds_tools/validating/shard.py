@@ -40,6 +40,7 @@ class ShardScan:
     whole: bool = False  # read to its end marker
     samples: list[Sample] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    bad_values: dict[Fault, str] = field(default_factory=dict)  # those of `faults` that are one tensor's values
     census: TypeCensus = field(default_factory=TypeCensus)
 
 
@@ -180,7 +181,12 @@ class _Foreign:
                 Fault(None, None, "audio was not decoded", missing_extra("soundfile", "audio"), True)
             )
         elif problem := audio_problem(data):
-            self.fault(f"{member.name} {problem}", "Encode the clip again, or leave it out.")
+            self.bad_value(AUDIO, f"{member.name} {problem}")
+
+    def bad_value(self, tensor: str, problem: str, *, warning: bool = False) -> None:
+        fault = Fault(self.shown, self.key, problem, "Encode the clip again, or use shardify drop.", warning)
+        self.scan.faults.append(fault)
+        self.scan.bad_values[fault] = tensor
 
     def tensor(self, name: str, kind: TensorType, time_axis: int | None = None) -> int:
         """Read the tensor that comes next, and return its checksum."""
@@ -195,7 +201,7 @@ class _Foreign:
             digest.update(data)
         if problem := check.problem():
             # Masks and labels are often all zero for good reason.
-            self.fault(f"{name} {problem}", "Encode the clip again, or leave it out.", warning=not check.is_float)
+            self.bad_value(name, f"{name} {problem}", warning=not check.is_float)
         return digest.intdigest()
 
     def _npy(self, member: Member, suffix: str) -> None:

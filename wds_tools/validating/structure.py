@@ -5,17 +5,21 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from wds_tools.dataset import Dataset
+from wds_tools.dataset.edit_files import EditFile
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.references import references
+from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
-from wds_tools.format.manifest import ADOPTED, StoredFile, shard_path
+from wds_tools.format.files import ADDED, StoredFile, shard_path
+from wds_tools.format.manifest import ADOPTED
 from wds_tools.processes import map_threads
-from wds_tools.table import Table
 from wds_tools.units import counted, some
 from wds_tools.validating.foreign import repeated_keys
 from wds_tools.validating.report import REBUILD, RESTORE, Fault
+from wds_tools.writing.claim import WORK
+from wds_tools.writing.ownership import noted_paths
 
 _AGAIN = "Convert again."
 
@@ -39,15 +43,20 @@ def extra_shards(dataset: Dataset) -> Iterator[Fault]:
     if manifest.layout == ADOPTED:
         return
     try:
-        paths = list(dataset.store.list())
+        paths = list(dataset.store.list_through_links())
     except (ValueError, DataError):  # a store that cannot be listed is asked for the next number
         following = (shard_path(name, len(table.shards)) for name, table in manifest.tables.items())
         paths = [path for path in following if _is_there(dataset, path)]
-    for path in sorted(set(paths) - {file.path for file in manifest.own_files()}):
+    extra = set(paths) - {file.path for file in manifest.own_files()}
+    unfinished = noted_paths(dataset.store) if any(path.startswith(f"{WORK}/") for path in extra) else set()
+    for path in sorted(extra):
         folder, _, name = path.rpartition("/")
         if name.endswith(".tar") and not name.startswith(".") and (folder in manifest.tables or name[:-4].isdigit()):
             problem = "this shard is extra: dataset.json does not list it, but readers that glob will take it"
-            yield Fault(path, None, problem, "Remove it, or finish the --append that wrote it.")
+            if path in unfinished:
+                yield Fault(path, None, problem, "Finish the command that is writing it.", True)
+            else:
+                yield Fault(path, None, problem, "Remove it.")
 
 
 def _is_there(dataset: Dataset, path: str) -> bool:
@@ -62,13 +71,37 @@ def _at(table: Table, sample: Any) -> tuple[str, str]:
 
 
 def index_faults(dataset: Dataset, tables: dict[str, Table]) -> Iterator[Fault]:
+    """`tables` are as written."""
     for table in tables.values():
         yield from _span_faults(table)
-        yield from _reference_faults(table, dataset, tables)
     if dataset.layout != ADOPTED:
-        yield from repeated_keys({table.info.index[0].path: table.array("key") for table in tables.values()})
-    for one, other in combinations([tables[name] for name in dataset.splits if name in tables], 2):
+        own = [table for name, table in tables.items() if not name.startswith(ADDED)]  # added tars keep their keys
+        yield from repeated_keys({table.info.index[0].path: table.array("key") for table in own})
+
+
+def edit_file_faults(dataset: Dataset) -> Iterator[Fault]:
+    for edit in dataset.manifest.edits:
+        if edit.file:
+            try:
+                EditFile.load(dataset.store, edit.file)
+            except DataError as error:
+                yield Fault(None, None, str(error))
+
+
+def view_faults(dataset: Dataset) -> Iterator[Fault]:
+    """What a loader would meet, with the edits applied."""
+    tables = {name: dataset.table(name) for name in dataset.table_names}
+    for table in tables.values():
+        yield from _reference_faults(table, tables)
+    splits = [tables[name] for name in dataset.splits]
+    for one, other in combinations(splits, 2):
         yield from _leaks(one, other)
+    for name in dataset.manifest.overlay.tensors:
+        for table in splits:
+            lacking = [row for row, has in enumerate(table.has(name, np.arange(len(table)))) if has is None]
+            if lacking:
+                problem = f"{name} is missing from {counted(len(lacking), 'clip')} of {table.name}, appended after it"
+                yield Fault(None, table.keys(lacking[:1])[0], problem, "Add it with shardify add --tensors.", True)
 
 
 def _span_faults(table: Table) -> Iterator[Fault]:
@@ -89,37 +122,26 @@ def _span_faults(table: Table) -> Iterator[Fault]:
         yield Fault(*_at(table, sample), "the span is empty", _AGAIN)
 
 
-def references(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each shared row that a column names, and the clip that names it."""
-    rows = np.arange(len(table))
-    values = table.column(column, rows)
-    while pa.types.is_large_list(values.type):
-        rows, values = rows[np.asarray(pc.list_parent_indices(values))], pc.list_flatten(values)
-    if not pa.types.is_integer(values.type):
-        return rows[:0], rows[:0]
-    return np.asarray(values.drop_null()), rows[np.asarray(values.is_valid())]
-
-
-def _reference_faults(table: Table, dataset: Dataset, tables: dict[str, Table]) -> Iterator[Fault]:
+def _reference_faults(table: Table, tables: dict[str, Table]) -> Iterator[Fault]:
     for column, target in table.info.references.items():
-        if target in tables or not dataset.has_table(target):
-            (numbers, rows), count = references(table, column), len(tables[target]) if target in tables else 0
-            for place in np.flatnonzero((numbers < 0) | (numbers >= count)):
-                problem = f"{column} refers to row {numbers[place]} of {target}, which has {counted(count, 'row')}"
-                yield Fault(*_at(table, table.first[rows[place]]), problem, _AGAIN)
+        numbers, rows = references(table, column)
+        count = len(tables[target]) if target in tables else 0
+        exists = (numbers >= 0) & (numbers < count)
+        if count:
+            exists[exists] = ~tables[target].is_gap(numbers[exists])
+        for place in np.flatnonzero(~exists):
+            problem = f"{column} refers to row {numbers[place]} of {target}, which has {counted(count, 'row')}"
+            yield Fault(*_at(table, table.first[rows[place]]), problem, _AGAIN)
 
 
 def _contents(table: Table, ids: Any) -> dict[tuple[Any, ...], int]:
     """The first sample of each clip with one of `ids`, by its id and checksums."""
-    samples = table.first[table.rows_where("clip", lambda clips: pc.is_in(clips, ids))].tolist()
-    stored = {name: table.stored(name) for name in sorted(table.tensors)}
-    return {
-        (
-            table.array("clip")[sample].as_py(),
-            *(each.checksum[sample] for each in stored.values() if each.size[sample]),
-        ): sample
-        for sample in samples
-    }
+    rows = table.rows_where("clip", lambda clips: pc.is_in(clips, ids))
+    contents = {}
+    for row, clip in zip(rows, table.ids(rows), strict=True):
+        firsts = (table.holder(name).spans(name, row)[0] for name in sorted(table.tensors))
+        contents[(clip, *(stored.checksum for stored in firsts if stored.size))] = table.first.item(row)
+    return contents
 
 
 def _leaks(one: Table, other: Table) -> Iterator[Fault]:

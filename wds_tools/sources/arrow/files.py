@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError, import_extra
-from wds_tools.format.manifest import MANIFEST
+from wds_tools.format.files import MANIFEST
 from wds_tools.sources.arrow.paths import LANCE_FOLDER, is_leftover, logged_format
 from wds_tools.sources.files import is_clutter, open_file, stamp_of, walk
 from wds_tools.sources.json_files import JsonReader
@@ -74,7 +74,8 @@ class ArrowFiles:
         return Listing(stamps, leftovers, self._logged_format(everything))
 
     def _without_indexes(self, paths: list[str]) -> list[str]:
-        indexes = {self._index_folder(path) for path in paths if os.path.basename(path) == MANIFEST}
+        manifests = [path for path in paths if os.path.basename(path) == MANIFEST]
+        indexes = {folder for path in manifests for folder in self._index_folders(path)}
         return [path for path in paths if os.path.dirname(path) not in indexes]
 
     def _logged_format(self, paths: list[str]) -> str | None:
@@ -87,14 +88,14 @@ class ArrowFiles:
             paths = logs + paths
         return next(filter(None, map(logged_format, paths)), None)
 
-    def _index_folder(self, manifest: str) -> str | None:
-        """Where a converted dataset keeps its Parquet index, which must not be taken for rows."""
+    def _index_folders(self, manifest: str) -> list[str]:
+        """Where a converted dataset keeps its index and edits, which are Parquet but must not be taken for rows."""
         head = self.store.read_range(manifest, 0, min(self.store.size(manifest), 256))
         if b'"wds-tools"' not in head:
-            return None
+            return []
         if manifest == MANIFEST:
             raise ValueError(f"{self.store.url} is already a dataset. To move it, use: shardify copy")
-        return os.path.join(os.path.dirname(manifest), "index")
+        return [os.path.join(os.path.dirname(manifest), folder) for folder in ("index", "edits")]
 
     def _stamp(self, path: str) -> str:
         if self.store.remote:

@@ -1,0 +1,215 @@
+"""One conversion: scan, plan, write, commit."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from wds_tools.converting.append import check_same_options, keep_new
+from wds_tools.converting.matching import StoredClips
+from wds_tools.converting.on_ray import map_ray
+from wds_tools.converting.plan import Plan, Task, default_workers, make_plan
+from wds_tools.converting.scan import Scan, scan_source
+from wds_tools.converting.tasks import TaskWriter
+from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError
+from wds_tools.format.files import CARD, SHARED, index_path
+from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE, Manifest
+from wds_tools.processes import map_processes, map_threads, progress_bar
+from wds_tools.sources import describe, input_files
+from wds_tools.sources.base import Source
+from wds_tools.units import counted, require_integer, show_size, some
+from wds_tools.writing.claim import NewFiles
+from wds_tools.writing.journal import Journal
+from wds_tools.writing.ownership import PLAN
+from wds_tools.writing.receipts import load_receipt, receipt_path
+from wds_tools.writing.summary import Summary, columns_text, summarize
+from wds_tools.writing.transaction import Transaction
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    shard_size: int | None
+    span: int | None
+    workers: int | None
+    skip_bad: bool
+    append: bool
+    overwrite: bool
+    ray: str | None
+    part: str | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        if self.append and self.overwrite:
+            raise ValueError("--append keeps the dataset and --overwrite replaces it. Pass one of them.")
+        for name, value in (("--span", self.span), ("--workers", self.workers)):
+            require_integer(name, 1 if value is None else value, 1)
+        self.share()
+
+    def share(self) -> slice:
+        """Which of the plan's tasks are this process's."""
+        match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", "0/1" if self.part is None else str(self.part))
+        if not match or int(match[1]) > int(match[2]):
+            raise ValueError(f"--part must be I/N, with I from 0 to N-1 or from 1 to N, got {self.part!r}")
+        return slice(int(match[1]) % int(match[2]), None, int(match[2]))
+
+
+class Conversion:
+    """`existing` is the dataset to append to. The source is scanned when the plan is first needed."""
+
+    def __init__(self, source: Source, notes: list[str], settings: Settings, existing: Dataset | None) -> None:
+        self._source, self._notes, self._settings, self._existing = source, notes, settings, existing
+        self._manifest = _next_manifest(source, existing, settings.shard_size, settings.span)
+
+    @cached_property
+    def _scan(self) -> Scan:
+        return scan_source(self._source, skip_bad=self._settings.skip_bad, progress=self._settings.progress)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        scan, settings, existing = self._scan, self._settings, self._existing
+        if all(entry.table.startswith(SHARED) for entry in scan.entries):
+            raise DataError(" ".join(["The source has no usable clip.", *scan.notes, *scan.skipped[:3]]))
+        stored = StoredClips.of(existing) if existing else StoredClips()
+        if existing:
+            keep_new(
+                scan,
+                self._source,
+                existing,
+                stored,
+                skip_bad=settings.skip_bad,
+                workers=settings.workers,
+                progress=settings.progress,
+            )
+        self._notes += scan.notes + _split_notes(scan, settings.append)
+        return make_plan(self._manifest, scan.entries, stored)
+
+    def _journal(self, transaction: Transaction) -> Journal:
+        return Journal(
+            manifest=self._plan.manifest,
+            tasks={task.digest: task.table for task in self._plan.tasks},
+            parts=self._settings.share().step,
+            skipped=self._scan.skipped,
+            replaces=self._settings.overwrite and transaction.has_dataset,
+        )
+
+    def dry_run(self) -> Summary:
+        text = f"Dry run: nothing was written.\n{_plan_text(self._plan)}"
+        return Summary(text=text, notes=self._notes, skipped=self._scan.skipped)
+
+    def was_committed(self, transaction: Transaction) -> bool:
+        """Whether the dataset there is this very conversion, which was killed while it tidied up."""
+        job = transaction.finished_job
+        earlier = Journal.load(transaction.store)
+        if earlier and earlier.was_committed(transaction.sound_base):
+            job = earlier.job
+        return job is not None and job == self._journal(transaction).job
+
+    def tidy_up(self, transaction: Transaction) -> Summary:
+        self._journal(transaction).begin(transaction, [])
+        transaction.abandon()
+        assert transaction.base
+        return summarize(transaction.store, transaction.base, notes=[*self._notes, "It was committed already."])
+
+    def run(self, transaction: Transaction) -> Summary:
+        store, plan, part = transaction.store, self._plan, self._settings.part
+        if self._existing and not plan.tasks:
+            transaction.finish()
+            notes = [*self._notes, "Nothing is new."]
+            return summarize(store, self._existing.manifest, notes=notes, skipped=self._scan.skipped)
+
+        journal = self._begin(transaction)
+        share = plan.tasks[self._settings.share()]
+        todo = self._unfinished(transaction.files, share)
+        if len(todo) < len(share):
+            done = len(share) - len(todo)
+            self._notes.append(f"Went on from an earlier run: {done:,} of {len(share):,} tasks were done.")
+        self._write(transaction.files, todo)
+        if part:
+            written = f"Part {part} is written: {counted(sum(len(task.shards) for task in share), 'shard')}."
+            text = f"{written} When all parts are, run: shardify commit {store.url}"
+            return Summary(text=text, notes=self._notes, skipped=self._scan.skipped)
+        manifest, skipped = journal.commit(transaction)
+        return summarize(store, manifest, notes=self._notes, skipped=skipped)
+
+    def _begin(self, transaction: Transaction) -> Journal:
+        journal, earlier = self._journal(transaction), Journal.load(transaction.store)
+        if earlier and earlier.manifest.revision == journal.manifest.revision and earlier.tasks != journal.tasks:
+            if self._settings.part and not self._settings.overwrite:
+                raise ValueError(
+                    f"The source or the options have changed since other parts were written to "
+                    f"{transaction.store.url}. Give every part the same ones; or, once no part is running, run one "
+                    "without --part to finish on the new plan."
+                )
+            self._notes.append(
+                "The source or the options changed since an unfinished run, so the shards they affect were redone."
+            )
+        paths = [CARD, *(path for task in self._plan.tasks for path in task.shards)]
+        paths += {index_path(task.table, journal.manifest.revision) for task in self._plan.tasks}
+        transaction.check_inputs(input_files(self._source), paths)
+        journal.begin(transaction, paths)
+        transaction.files.write(PLAN, journal.encode())
+        return journal
+
+    def _unfinished(self, files: NewFiles, tasks: Sequence[Task]) -> list[Task]:
+        sizes = files.store.list_through_links()
+
+        def is_done(task: Task) -> bool:
+            receipt = load_receipt(files.store, task.digest, sizes)
+            return receipt is not None and (self._settings.skip_bad or not receipt.skipped)
+
+        todo = [task for task, done in zip(tasks, map_threads(is_done, tasks), strict=True) if not done]
+        receipts = {receipt_path(task.digest) for task in todo}
+        files.store.discard_unfinished(receipts | {files.place(path) for task in todo for path in task.shards})
+        for path in receipts & sizes.keys():  # it must not vouch for a shard that is about to change
+            files.delete(path)
+        return todo
+
+    def _write(self, files: NewFiles, tasks: Sequence[Task]) -> None:
+        settings = self._settings
+        writer = TaskWriter(self._source, files, settings.skip_bad)
+        workers = settings.workers or default_workers(self._scan.entries)
+        if settings.ray:
+            finished = map_ray(writer, tasks, settings.ray, workers)
+        else:
+            workers = 1 if files.store.one_process_only else workers
+            results = map_processes(writer, tasks, workers, fork=getattr(self._source, "fork_safe", True))
+            finished = (task for task, _ in results)
+        with progress_bar("write", sum(task.size for task in tasks), settings.progress) as bar:
+            for task in finished:
+                bar.update(task.size)
+
+
+def _next_manifest(source: Source, existing: Dataset | None, shard_size: int | None, span: int | None) -> Manifest:
+    options, inputs = describe(source)
+    layout = getattr(source, "layout", CUSTOM)
+    before = existing.manifest.options if existing else options
+    options = options | {
+        "shard_size": shard_size or before.get("shard_size", DEFAULT_SHARD_SIZE),
+        "span": span or before.get("span"),
+    }
+    if not existing:
+        return Manifest(layout=layout, options=options, inputs=inputs)
+    check_same_options(existing.manifest, layout, options)
+    inputs = existing.manifest.inputs | inputs
+    kept = before | {name: options[name] for name in options.keys() & {"encoding"}}
+    return replace(existing.manifest, options=kept, inputs=inputs, revision=existing.revision + 1)
+
+
+def _split_notes(scan: Scan, is_append: bool) -> list[str]:
+    held_out = [entry.id for entry in scan.entries if entry.table == "val"]
+    notes = [f"Held out as val: {some(held_out, 64)}."] if held_out else []
+    if scan.entries and not is_append and not any(entry.table == "train" for entry in scan.entries):
+        notes.append("Warning: no clip was left for train. Hold fewer out, or pass split= when loading.")
+    return notes
+
+
+def _plan_text(plan: Plan) -> str:
+    clips, shards, sizes = Counter(), Counter(), Counter()  # type: ignore[var-annotated]
+    for task in plan.tasks:
+        clips[task.table] += len(task.entries)
+        shards[task.table] += len(task.shards)
+        sizes[task.table] += task.size
+    rows = [(name, clips[name], shards[name], show_size(sizes[name])) for name in clips]
+    return columns_text([("table", "clips", "shards", "size"), *rows])

@@ -1,0 +1,130 @@
+"""Whole clips, read back plainly and checked, and digests that tell whether two are the same.
+
+The fast read path is in `loaders`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from wds_tools.errors import DataError
+from wds_tools.format.clips import CheckedClip, Clip
+from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
+from wds_tools.format.metadata import Columns, canonical, restore
+from wds_tools.format.tensors import RawTensor, parse_type
+from wds_tools.format.timing import time_from_json, time_to_text
+from wds_tools.storage import Store
+
+if TYPE_CHECKING:
+    from wds_tools.dataset.opened import Dataset
+    from wds_tools.dataset.table import Table
+
+# For each span: where it stops, and the type and checksum of each tensor.
+_Spans = list[tuple[int, dict[str, tuple[str, int]]]]
+Content = tuple[int, int]  # digests of the tensors and of the metadata
+
+
+def clips_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    run: list[Sample] = []
+    for sample in samples:
+        if run and not sample.start:
+            yield run
+            run = []
+        run.append(sample)
+    if run:
+        yield run
+
+
+def _digest(time: str, spans: _Spans) -> int:
+    return xxhash.xxh3_128_intdigest(repr((time, [(stop, sorted(parts.items())) for stop, parts in spans])).encode())
+
+
+def stored_digest(samples: Sequence[Sample]) -> int:
+    spans = []
+    for sample in samples:
+        spans.append((sample.stop, {name: (part.type, part.checksum) for name, part in sample.tensors.items()}))
+    return _digest(samples[0].time, spans)
+
+
+def clip_digest(clip: CheckedClip, span: int) -> int:
+    """What `stored_digest` would be, were the clip stored in spans of this length."""
+    spans = []
+    for start, stop, tensors in clip.spans(span):
+        parts = {name: (str(each.type), xxhash.xxh3_64_intdigest(each.data())) for name, each in tensors.items()}
+        if not start:
+            parts |= dict.fromkeys(clip.absent, (ABSENT, 0))
+        if clip.audio:
+            parts[AUDIO] = clip.audio[0], xxhash.xxh3_64_intdigest(clip.audio[1])
+        spans.append((stop, parts))
+    return _digest(time_to_text(clip.time), spans)
+
+
+def content_of(clip: CheckedClip, meta: Mapping[str, Any], span: int = 1) -> Content:
+    return clip_digest(clip, span), xxhash.xxh3_128_intdigest(canonical(meta).encode())
+
+
+def stored_content(samples: list[Sample], columns: Columns) -> Content:
+    return stored_digest(samples), xxhash.xxh3_128_intdigest(canonical(restore(samples[0].meta, columns)).encode())
+
+
+def _read_checked(store: Store, path: str, key: str, name: str, stored: Stored) -> np.ndarray:
+    data = np.empty(stored.size, np.uint8)
+    store.read_into(path, stored.offset, data.data)
+    if xxhash.xxh3_64_intdigest(data.data) != stored.checksum:
+        raise DataError(f"{store.name(path)}, key {key}: {name} fails its checksum. Run shardify validate.")
+    return data
+
+
+def _tensor(store: Store, path: str, key: str, name: str, spans: Sequence[Stored], axis: int) -> RawTensor:
+    pieces = []
+    for stored in spans:
+        if tensor_type := parse_type(stored.type):
+            pieces.append(RawTensor.from_buffer(_read_checked(store, path, key, name, stored), tensor_type))
+    if len(pieces) == 1:
+        return pieces[0]
+    return RawTensor(pieces[0].dtype, np.concatenate([piece.bits for piece in pieces], axis))
+
+
+def read_written_clip(store: Store, path: str, samples: Sequence[Sample]) -> Clip:
+    """The tensors of one clip's samples in one shard."""
+    time = time_from_json(json.loads(samples[0].time))
+    axes = {each.name: each.axis for each in time}
+    tensors: dict[str, RawTensor | None] = {}
+    audio, key = None, samples[0].key
+    for name, stored in samples[0].tensors.items():
+        if stored.type == ABSENT:
+            tensors[name] = None
+        elif parse_type(stored.type):
+            spans = [sample.tensors.get(name, Stored()) for sample in samples]
+            tensors[name] = _tensor(store, path, key, name, spans, axes.get(name, 0))
+        else:
+            audio = stored.type, _read_checked(store, path, key, name, stored).tobytes()
+    return Clip(tensors=tensors, time=time, audio=audio)
+
+
+class ClipReader:
+    """Reads clips as a table has them, with any added tensors. Members of adopted tars are left out."""
+
+    def __init__(self, dataset: "Dataset", table: "Table") -> None:
+        self._dataset, self._table = dataset, table
+
+    def read(self, row: int) -> Clip:
+        table = self._table
+        time, (key,) = table.time(row), table.keys([row])
+        tensors: dict[str, RawTensor | None] = {}
+        audio = None
+        for name in table.tensors:
+            holder = table.holder(name)
+            spans = holder.spans(name, row)
+            store, path = self._dataset.locate(holder.shard_of(row).path)
+            if parse_type(spans[0].type):
+                tensors[name] = _tensor(store, path, key, name, spans, time[name].axis if name in time else 0)
+            elif spans[0].type == ABSENT:
+                tensors[name] = None
+            elif spans[0].type and name == AUDIO:
+                audio = spans[0].type, _read_checked(store, path, key, name, spans[0]).tobytes()
+        first_span = int(table.stop[table.first[row]])
+        return Clip(tensors=tensors, time=list(time.values()), span=first_span, audio=audio)

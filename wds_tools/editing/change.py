@@ -1,0 +1,147 @@
+"""`edit`: a block of steps that becomes one revision, or none."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from wds_tools.dataset.opened import Dataset, open_dataset
+from wds_tools.editing.columns import add_columns
+from wds_tools.editing.draft import Draft
+from wds_tools.editing.dropping import drop_listed, drop_where, hide, revert
+from wds_tools.editing.splitting import split_train
+from wds_tools.editing.storing import store_draft
+from wds_tools.editing.tensors import add_tensors
+from wds_tools.editing.user_tables import load_clip_ids, load_table
+from wds_tools.storage import Location, StorageOptions, open_store
+from wds_tools.writing.claim import Claim
+from wds_tools.writing.summary import Summary
+from wds_tools.writing.transaction import Transaction
+
+Step = Callable[[Draft], None]
+
+
+def edit(
+    location: Location, *, dry_run: bool = False, progress: bool = True, storage_options: StorageOptions = None
+) -> "Change":
+    """Use it in a `with` block. Its steps become one revision when the block ends, and none if it raises."""
+    return Change(location, dry_run=dry_run, progress=progress, storage_options=storage_options)
+
+
+class Change:
+    """Later steps see the earlier ones. A step that raises leaves no trace. Afterwards `summary` says what was done."""
+
+    summary: Summary
+
+    def __init__(self, location: Location, *, dry_run: bool, progress: bool, storage_options: StorageOptions) -> None:
+        self._location, self._options = location, storage_options
+        self._is_dry_run, self._progress = dry_run, progress
+        self._draft: Draft | None = None
+        self._job = ""  # a word for each step so far
+        self._finished_job = ""
+        self._waiting: list[Step] = []
+
+    def __enter__(self) -> "Change":
+        store = open_store(self._location, self._options)
+        if not self._is_dry_run and Claim.read(store).decision:
+            with Transaction(store, is_edit=True) as transaction:  # which finishes a killed writer's commit
+                self._finished_job = transaction.finished_job or ""
+        self._draft = Draft(open_dataset(self._location, storage_options=self._options))
+        return self
+
+    def add_columns(self, data: Any, *, on: str = "clip", replace: bool = False, encoding: str | None = None) -> None:
+        """`data` is a CSV, JSON Lines or Parquet file, an Arrow table or a dict of lists, with the column `on`."""
+        table = load_table(data, on, encoding, self._options)
+        self._take(lambda draft: add_columns(draft, table, on, replace), "columns", table.digest(), on)
+
+    def add_tensors(self, dataset: Location, *, replace: bool = False) -> None:
+        """Copy in the tensors of a dataset that has the same clip ids."""
+        source = open_dataset(dataset, storage_options=self._options)
+        self._take(lambda draft: add_tensors(draft, source, replace), "tensors", source.fingerprint)
+
+    def drop(
+        self,
+        *,
+        where: Sequence[Any] | None = None,
+        clips: Any = None,
+        columns: Sequence[str] | None = None,
+        tensors: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        """Drop clips that match `where` or are in `clips` (a list of ids, or a file), and then columns and tensors."""
+        if not where and clips is None and not columns and not tensors:
+            raise ValueError("Say what to drop: --where, --clips, --columns or --tensors.")
+        listed = None if clips is None else load_clip_ids(clips, encoding, self._options)
+        column_names, tensor_names = _names(columns), _names(tensors)
+
+        def step(draft: Draft) -> None:
+            if where:
+                drop_where(draft, where)
+            if listed:
+                drop_listed(draft, listed)
+            if column_names or tensor_names:
+                hide(draft, column_names, tensor_names)
+
+        self._take(step, "drop", where, listed and listed.digest(), column_names, tensor_names)
+
+    def split(self, fractions: Mapping[str, float], *, group_by: str | None = None, seed: int = 0) -> None:
+        """Move these fractions of train to other splits. Clips with one value of `group_by` stay together."""
+        self._take(lambda draft: split_train(draft, fractions, group_by, seed), "split", fractions, group_by, seed)
+
+    def revert(self, revision: int) -> None:
+        """Make the dataset equal to an earlier revision. Steps before this one are undone too."""
+        self._take(lambda draft: revert(draft, revision), "revert", revision)
+
+    def _take(self, step: Step, *description: Any) -> None:
+        """A run that was killed after its commit may be repeated, so steps wait while they look like its steps."""
+        text = json.dumps(description, default=_as_json)
+        job = self._job + xxhash.xxh3_64_hexdigest(text.encode()) + " "
+        if self._finished_job.startswith(job):
+            self._waiting.append(step)
+        else:
+            self._apply(step)
+        self._job = job
+
+    def _apply(self, *steps: Step) -> Draft:
+        if self._draft is None:
+            raise ValueError("An edit works only inside its block: with wds_tools.edit(dataset) as change: ...")
+        draft = self._draft.fork()
+        for step in (*self._waiting, *steps):
+            step(draft)
+        self._draft, self._waiting = draft, []
+        return draft
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.summary = self._finish()
+        finally:
+            self._draft = None
+
+    def _finish(self) -> Summary:
+        if self._draft and self._job and self._job == self._finished_job:
+            with Transaction(self._draft.base.store, is_edit=True) as transaction:
+                transaction.finish()
+            return _summary(self._draft.base, "An earlier run had made this edit", [])
+        draft = self._apply()
+        if draft.is_empty:
+            return _summary(draft.base, "Nothing changed", draft.lines)
+        if self._is_dry_run:
+            return _summary(draft.base, "Dry run: nothing was written", draft.lines)
+        store_draft(draft, self._job, progress=self._progress)
+        return _summary(draft.dataset, "Edited", draft.lines)
+
+
+def _summary(dataset: Dataset, outcome: str, lines: list[str]) -> Summary:
+    return Summary(text=f"{outcome}. {dataset.store.url} is at revision {dataset.revision}.", notes=lines)
+
+
+def _names(names: Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)

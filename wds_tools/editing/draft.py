@@ -1,0 +1,120 @@
+"""A revision in the making. Each step sees the dataset as the steps before it left it, and nothing is stored yet."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wds_tools.dataset.edit_files import encode_edit_file
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.table import Table
+from wds_tools.dataset.views import SplitView, is_undone, splits_now
+from wds_tools.format.edits import PLACE, Edit
+from wds_tools.format.files import StoredFile, edit_path
+from wds_tools.format.metadata import Columns
+from wds_tools.storage import Store
+
+
+class WrittenSplit:
+    """The clips that were written to one split, with their edits, wherever they are now."""
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        self.name = name
+        self.table = SplitView(dataset, name, is_placed=False).table()
+        self.now = splits_now(dataset, name).dictionary_decode()  # null for a dropped clip
+        self.rows = np.flatnonzero(np.asarray(self.now.is_valid()))  # those that are in some split
+
+    def column(self, name: str) -> Any:
+        """One of `clips()`, for `rows`."""
+        return self.table.clip_column(name).take(self.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardCopy:
+    store: Store
+    file: StoredFile
+    path: str  # in the edited dataset
+
+
+class Draft:
+    def __init__(self, base: Dataset) -> None:
+        self.base = self.dataset = base
+        self.revision = base.revision + 1
+        self.files: dict[str, bytes] = {}
+        self.copies: list[ShardCopy] = []
+        self.lines: list[str] = []  # for the summary
+
+    def fork(self) -> "Draft":
+        """A copy, so that a step which fails halfway can be thrown away."""
+        other = copy(self)
+        other.files, other.copies, other.lines = dict(self.files), list(self.copies), list(self.lines)
+        return other
+
+    @property
+    def is_empty(self) -> bool:
+        return self.dataset is self.base
+
+    @cached_property
+    def splits(self) -> list[WrittenSplit]:
+        return [WrittenSplit(self.dataset, name) for name in self.dataset.manifest.written_splits]
+
+    @property
+    def clip_count(self) -> int:
+        return sum(len(split.rows) for split in self.splits)
+
+    @property
+    def columns(self) -> Columns:
+        return self.splits[0].table.info.columns
+
+    @property
+    def tensors(self) -> list[str]:
+        return list(dict.fromkeys(name for split in self.splits for name in split.table.tensors))
+
+    def add(
+        self,
+        kind: str,
+        summary: str,
+        *,
+        rows: Mapping[str, np.ndarray] | None = None,
+        values: Mapping[str, Any] | None = None,
+        added: Table | None = None,
+        **fields: Any,
+    ) -> None:
+        """Take one step. `values` are the columns of its file, for `rows` of each written split."""
+        manifest, files, file = self.dataset.manifest, {}, None
+        if rows is not None and values is not None:
+            path = edit_path(len(manifest.edits) + 1)
+            files[path] = encode_edit_file(rows, values)
+            count = sum(map(len, rows.values()))
+            file = StoredFile.holding(files[path], path=path, rows=count, revision=self.revision)
+        edit = Edit(revision=self.revision, kind=kind, summary=summary, file=file, **fields)
+        tables = manifest.tables | ({added.name: added.info} if added else {})
+        manifest = replace(manifest, revision=self.revision, edits=(*manifest.edits, edit), tables=tables)
+        self.dataset = self.dataset.draft(manifest, files, {added.name: added} if added else {})
+        self.files |= files
+        self.lines.append(summary)
+        vars(self).pop("splits", None)
+
+    def place(self, summary: str, rows: Mapping[str, Mapping[str | None, np.ndarray]]) -> None:
+        """Move clips: by written split, and then by their new split, or None to drop them."""
+        listed, targets = {}, []
+        counts: dict[str, dict[str, int]] = {}
+        for split in self.splits:
+            now = split.now
+            for target, moved in rows.get(split.name, {}).items():
+                is_moved = np.zeros(len(now), bool)
+                is_moved[moved] = True
+                now = pc.if_else(is_moved, pa.scalar(target, pa.string()), now)
+            for each in now.drop_null().value_counts().to_pylist():
+                counts.setdefault(each["values"], {})[split.name] = each["counts"]
+            is_at_home = np.asarray(pc.equal(now, split.name).fill_null(False))
+            is_gone = is_undone(self.dataset, self.dataset.written_table(split.name))
+            listed[split.name] = np.flatnonzero(~is_at_home & ~is_gone)
+            targets.append(now.take(listed[split.name]))
+        values = {"split": pa.concat_arrays(targets).dictionary_encode()}
+        self.add(PLACE, summary, rows=listed, values=values, splits=counts)

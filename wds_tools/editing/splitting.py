@@ -1,0 +1,65 @@
+"""The step `split`: holding some train clips out, chosen by a seeded hash of their group."""
+
+import numbers
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from wds_tools.editing.columns import joining_column
+from wds_tools.editing.draft import Draft
+from wds_tools.errors import DataError
+from wds_tools.format.files import check_table_name, family
+from wds_tools.units import counted, require_integer
+
+
+def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | None, seed: int) -> None:
+    _check(fractions, seed)
+    now = pa.concat_arrays([split.now.take(split.rows) for split in draft.splits])
+    is_train = np.asarray(pc.equal(now, "train"))
+    values = joining_column(draft, group_by or "clip").filter(is_train)
+    if values.null_count:
+        raise DataError(
+            f"{group_by} is null in {counted(values.null_count, 'clip')} of train, so they belong to no group. "
+            "Give them a value with shardify add --replace, or drop them."
+        )
+    groups = values.dictionary_encode()
+    hashes = [xxhash.xxh3_64_intdigest(str(value).encode(), seed) for value in groups.dictionary.to_pylist()]
+    order = np.argsort(np.array(hashes, np.uint64), kind="stable")
+
+    noun = "clip" if group_by is None else "group"
+    targets = np.full(len(order), -1)
+    taken, parts = 0, []
+    for number, (name, fraction) in enumerate(fractions.items()):
+        count = round(fraction * len(order))
+        if not count or taken + count >= len(order):
+            result = "leave train empty" if count else "move nothing"
+            raise ValueError(f"{name}={fraction} would {result}, as train has {counted(len(order), noun)}.")
+        targets[order[taken : taken + count]] = number
+        taken += count
+        moved = np.count_nonzero(targets[groups.indices] == number)
+        within = f" in {counted(count, 'group')} of {group_by}" if group_by else ""
+        parts.append(f"{counted(int(moved), 'clip')}{within} to {name}")
+
+    target_of_clip = np.full(len(now), -1)
+    target_of_clip[is_train] = targets[groups.indices]
+    ends = np.cumsum([len(split.rows) for split in draft.splits])
+    rows: dict[str, dict[str | None, np.ndarray]] = {}
+    for split, own in zip(draft.splits, np.split(target_of_clip, ends[:-1]), strict=True):
+        rows[split.name] = {name: split.rows[own == number] for number, name in enumerate(fractions)}
+    draft.place(f"Moved {' and '.join(parts)}, from train, with seed {seed}.", rows)
+    draft.lines.append("Other readers still see those clips under train, until you run shardify repack.")
+
+
+def _check(fractions: Mapping[str, float], seed: int) -> None:
+    require_integer("seed", seed, 0)
+    if not isinstance(fractions, Mapping) or not fractions:
+        raise ValueError('Say which splits to make, as in {"val": 0.02}.')
+    for name, fraction in fractions.items():
+        check_table_name(name)
+        if name == "train" or family(name):
+            raise ValueError(f"Clips are moved out of train, so {name} cannot take them. Name a split such as val.")
+        if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+            raise ValueError(f"The fraction for {name} must be above 0 and below 1, such as 0.02, got {fraction!r}")

@@ -1,0 +1,143 @@
+"""Datasets as a source, which is what `repack` converts. Their clips come as the edits have left them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wds_tools.dataset.clips import ClipReader
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.table import Table
+from wds_tools.dataset.where import select_clips
+from wds_tools.errors import DataError, attempt
+from wds_tools.format.clips import Clip
+from wds_tools.format.manifest import ADOPTED
+from wds_tools.format.metadata import ColumnTypes, Type
+from wds_tools.sources.base import Entry
+from wds_tools.sources.shared_rows import Chosen, SharedRows
+from wds_tools.storage.inputs import StoredPath
+from wds_tools.units import require_integer, some
+
+_APART = "Repack them apart and load them with loaders.Mix, or make them agree with shardify add and drop."
+
+
+class StoredDatasets:
+    def __init__(self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None) -> None:
+        if shuffle is not None:
+            require_integer("shuffle, which is a seed,", shuffle, 0)
+        self._datasets, self._where, self._seed = datasets, where, shuffle
+        self.layout = datasets[0].layout
+        for dataset in datasets:
+            if dataset.layout == ADOPTED:
+                raise ValueError(f"{dataset.store.url} only points at other people's tars, which cannot be repacked.")
+            _check_agreement(datasets[0], dataset)
+
+    def options(self) -> dict[str, Any]:
+        """The first dataset's. If spans differ among them, each clip keeps its own."""
+        options = dict(self._datasets[0].manifest.options)
+        if len({dataset.manifest.options.get("span") for dataset in self._datasets}) > 1:
+            options["span"] = None
+        return options
+
+    def files(self) -> Iterator[StoredPath]:
+        return chain.from_iterable(dataset.files() for dataset in self._datasets)
+
+    def scan(self) -> Iterator[Entry | DataError | str]:
+        chosen = []
+        for number, dataset in enumerate(self._datasets):
+            for table in map(dataset.table, dataset.splits):
+                chosen.append(Chosen(number, table, select_clips(table, self._where, null_is_not_in=False)))
+        if not any(len(each.rows) for each in chosen):
+            raise ValueError(f"No clip matches where={self._where!r:.200}.")
+        shared = SharedRows(self._datasets, chosen)
+        for part, ids in shared.kept:
+            for entry, new_id in zip(self._entries(part), ids, strict=True):
+                entry.id = new_id
+                yield entry
+        clips = [shared.linked(part, entry) for part in chosen for entry in self._entries(part)]
+        if self._seed is not None:
+            seed = int(self._seed)
+            clips.sort(key=lambda entry: xxhash.xxh3_64_intdigest(repr(entry.ref).encode(), seed))
+        yield from clips
+        owners = Counter(clip for clip, _ in {(entry.id, entry.ref[0]) for entry in clips})
+        if repeated := sorted(clip for clip, count in owners.items() if count > 1):
+            yield f"Warning: more than one of the datasets has these ids, and each clip was kept: {some(repeated)}."
+
+    def _entries(self, part: Chosen) -> Iterator[Entry]:
+        dataset, table, rows = self._datasets[part.dataset], part.table, part.rows
+        fingerprint = dataset.fingerprint
+        facts = zip(rows.tolist(), table.ids(rows), table.meta(rows), _sizes(table)[rows].tolist(), strict=True)
+        for row, clip, meta, size in facts:
+            yield Entry(
+                id=clip,
+                size=size,
+                table=table.name,
+                meta=meta,
+                ref=(part.dataset, table.name, row),
+                origin=f"{dataset.store.url}, clip {clip}",
+                stamp=f"{fingerprint} {row}",
+            )
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
+        readers: dict[tuple[int, str], ClipReader] = {}
+        for entry in entries:
+            number, table, row = entry.ref
+            if (number, table) not in readers:
+                readers[number, table] = ClipReader(self._datasets[number], self._datasets[number].table(table))
+            yield attempt(entry.origin, readers[number, table].read, row)
+
+
+def _sizes(table: Table) -> np.ndarray:
+    sizes = np.zeros(len(table), np.int64)
+    for name in table.tensors:
+        sizes += np.add.reduceat(table.stored(name).size, table.holder(name).first[:-1])
+    return sizes
+
+
+def _tensor_kinds(dataset: Dataset) -> dict[str, set[str]]:
+    """For each tensor of the clips, what it is apart from its lengths, which may differ from clip to clip."""
+    kinds: dict[str, set[str]] = {}
+    for table in map(dataset.table, dataset.splits):
+        rows = np.arange(len(table))
+        time = table.time_axes(rows)
+        for name in table.tensors:
+            types = table.stored(name).types.distinct(table.holder(name).first[rows])[0]
+            axis = f", time on axis {time[name].axis}" if name in time else ""
+            kinds.setdefault(name, set()).update(
+                f"{each.dtype.name}, {len(each.shape)} axes{axis}" for each in types if each
+            )
+    return kinds
+
+
+def _check_agreement(first: Dataset, other: Dataset) -> None:
+    if first is other:
+        return
+    both = f"{first.store.url} and {other.store.url}"
+    if first.layout != other.layout:
+        raise DataError(f"{both} have different layouts: {first.layout} and {other.layout}. {_APART}")
+    ours, theirs = _tensor_kinds(first), _tensor_kinds(other)
+    for name in sorted(ours.keys() | theirs.keys()):
+        if name not in ours or name not in theirs:
+            raise DataError(f"{both} have different tensors: only one has {name}. {_APART}")
+        if not ours[name] <= theirs[name] and not theirs[name] <= ours[name]:
+            raise DataError(f"{both} disagree on {name}: {min(ours[name])} against {min(theirs[name])}. {_APART}")
+    one, two = (dataset.table(dataset.splits[0]).info for dataset in (first, other))
+    for name in sorted(one.columns.keys() & two.columns.keys()):
+        types = ColumnTypes()
+        for kind in (one.columns[name], two.columns[name]):
+            types.merge({name: _numbers_as_floats(kind)})
+        is_mixed = types.columns()[name] == "json" and "json" not in (one.columns[name], two.columns[name])
+        if is_mixed or one.references.get(name) != two.references.get(name):
+            raise DataError(f"{both} disagree on what the column {name} holds. {_APART}")
+
+
+def _numbers_as_floats(kind: Type) -> Type:
+    """Whole numbers in one dataset go together with fractions in another."""
+    if isinstance(kind, list):
+        return [_numbers_as_floats(kind[0])]
+    if isinstance(kind, dict):
+        return {name: _numbers_as_floats(each) for name, each in kind.items()}
+    return "float" if kind in ("int", "uint") else kind

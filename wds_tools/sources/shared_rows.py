@@ -1,0 +1,122 @@
+"""Which shared rows a repack keeps, and how the clips' references to them change."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wds_tools.dataset.clips import Content, clips_of, stored_content
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.references import references
+from wds_tools.dataset.table import Table
+from wds_tools.errors import DataError
+from wds_tools.format.files import SHARED
+from wds_tools.names import free_name
+from wds_tools.sources.base import Entry
+
+
+class Chosen(NamedTuple):
+    """Some rows of one table of one of the datasets."""
+
+    dataset: int
+    table: Table
+    rows: np.ndarray
+
+
+class SharedRows:
+    """`kept` has the rows to write, each with its new id. The converter numbers them in that order."""
+
+    def __init__(self, datasets: Sequence[Dataset], clips: Sequence[Chosen]) -> None:
+        self._datasets, self._clips = datasets, clips
+        self.kept: list[tuple[Chosen, list[str]]] = []
+        self._new_ids: dict[tuple[int, str], dict[int, str]] = {}  # by dataset and table, then by the old number
+        names = {name for dataset in datasets for name in dataset.table_names if name.startswith(SHARED)}
+        for name in sorted(names):
+            tables = {number: each.table(name) for number, each in enumerate(datasets) if each.has_table(name)}
+            if all(self._is_declared(number, name) for number in tables):
+                self._renumber(name, tables)
+            else:
+                self._keep_numbers(name, tables)
+
+    def _is_declared(self, dataset: int, name: str) -> bool:
+        return any(name in part.table.info.references.values() for part in self._clips if part.dataset == dataset)
+
+    def _renumber(self, name: str, tables: dict[int, Table]) -> None:
+        """Rows that only dropped clips used go. Equal rows of several datasets or ranks become one."""
+        ids_by_content: dict[tuple[Content, str], str] = {}
+        taken: set[str] = set()
+        for number, table in tables.items():
+            merges = len(tables) > 1 or bool(table.info.numbered_by_id)
+            contents = _contents(table) if merges else []
+            new_ids = self._new_ids[number, name] = {}
+            rows, ids = [], []
+            needed = self._needed_rows(number, table)
+            for row, old_id in zip(needed.tolist(), table.ids(needed), strict=True):
+                own_id = "" if old_id == str(row) else old_id  # DatasetWriter names a row by its number
+                if merges and (contents[row], own_id) in ids_by_content:
+                    new_ids[row] = ids_by_content[contents[row], own_id]
+                    continue
+                new_ids[row] = free_name(own_id or str(len(taken)), taken)
+                taken.add(new_ids[row])
+                rows.append(row)
+                ids.append(new_ids[row])
+                if merges:
+                    ids_by_content[contents[row], own_id] = new_ids[row]
+            self.kept.append((Chosen(number, table, np.array(rows, np.int64)), ids))
+
+    def _needed_rows(self, number: int, table: Table) -> np.ndarray:
+        """A trainer may know a row by its place, as with a null prompt, so row 0 and unused rows stay."""
+        dataset = self._datasets[number]
+        is_needed = np.ones(len(table), bool)
+        for written in map(dataset.written_table, dataset.manifest.written_splits):
+            is_needed[_referred_to(written, np.arange(len(written)), table)] = False
+        for part in self._clips:
+            if part.dataset == number:
+                is_needed[_referred_to(part.table, part.rows, table)] = True
+        is_needed[0] = True
+        return np.flatnonzero(is_needed & ~table.is_gap(np.arange(len(table))))
+
+    def _keep_numbers(self, name: str, tables: dict[int, Table]) -> None:
+        """Nothing says which columns hold its numbers, so none may change. A gap becomes an empty row."""
+        longest = max(tables, key=lambda number: len(tables[number]))
+        table = tables[longest]
+        contents = _contents(table) if len(tables) > 1 else []
+        rows = np.arange(len(table))
+        ids = [each or str(row) for row, each in enumerate(table.ids(rows))]
+        for number, other in tables.items():
+            if number != longest and _contents(other) != contents[: len(other)]:
+                raise DataError(
+                    f"{self._datasets[number].store.url} and {self._datasets[longest].store.url} have different rows "
+                    f"in {name}, and no column is declared to refer to it, so its rows cannot be renumbered. "
+                    "Write them with references=, or repack them apart and load them with loaders.Mix."
+                )
+            self._new_ids[number, name] = dict(enumerate(ids))
+        self.kept.append((Chosen(longest, table, rows), ids))
+
+    def linked(self, part: Chosen, entry: Entry) -> Entry:
+        """The entry, with the new ids of shared rows in place of their old numbers."""
+
+        def new_id(table: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [new_id(table, each) for each in value]
+            if value is not None and value not in self._new_ids.get((part.dataset, table), ()):
+                raise DataError(f"{entry.origin}: it refers to row {value} of {table}, which does not exist.")
+            return None if value is None else self._new_ids[part.dataset, table][value]
+
+        entry.links = part.table.info.references
+        for column, table in entry.links.items():
+            entry.meta[column] = new_id(table, entry.meta[column])
+        return entry
+
+
+def _contents(table: Table) -> list[Content]:
+    return [stored_content(samples, table.info.columns) for samples in clips_of(table.samples(0, len(table.index)))]
+
+
+def _referred_to(clips: Table, rows: np.ndarray, shared: Table) -> np.ndarray:
+    found = [np.zeros(0, np.int64)]
+    for column, target in clips.info.references.items():
+        if target == shared.name:
+            numbers, holders = references(clips, column)
+            found.append(numbers[np.isin(holders, rows) & (numbers >= 0) & (numbers < len(shared))])
+    return np.concatenate(found)

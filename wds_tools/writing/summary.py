@@ -1,0 +1,42 @@
+"""What a conversion, a commit or a copy tells its user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wds_tools.format.manifest import Manifest
+from wds_tools.storage import Store
+from wds_tools.units import counted, printable, show_size
+
+
+def columns_text(rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """An aligned table: the first `left` columns flush left, the others flush right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = (
+        [cell.ljust(widths[n]) if n < left else cell.rjust(widths[n]) for n, cell in enumerate(row)] for row in cells
+    )
+    return "\n".join(("  " + "  ".join(row)).rstrip() for row in aligned)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """`str()` of it is what the command prints. `skipped` has a line for each clip left out as bad."""
+
+    text: str
+    notes: Sequence[str] = ()
+    skipped: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        skipped = [f"Skipped {counted(len(self.skipped), 'bad input')}:", *(f"  {line}" for line in self.skipped)]
+        lines = [*self.notes, *(skipped if self.skipped else ())]
+        return "\n".join([printable(self.text, keep="\n"), *map(printable, lines)])
+
+
+def summarize(store: Store, manifest: Manifest, *, notes: Sequence[str] = (), skipped: Sequence[str] = ()) -> Summary:
+    rows = [(name, len(info.shards), info.samples, show_size(info.size)) for name, info in manifest.tables.items()]
+    head = f"Dataset {store.url} ({manifest.layout}, revision {manifest.revision})"
+    if manifest.edits:
+        notes = [*notes, "These are the tables as written. shardify inspect shows them with their edits."]
+    return Summary(
+        text=f"{head}\n{columns_text([('table', 'shards', 'samples', 'size'), *rows])}", notes=notes, skipped=skipped
+    )

@@ -1,0 +1,257 @@
+"""Writing a dataset straight from a user's own loop, on one rank or on many."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+from wds_tools.dataset.clips import Content, content_of
+from wds_tools.dataset.opened import Dataset, no_dataset
+from wds_tools.errors import DataError, LostClaimError, MissingFileError, StoreError, attempt
+from wds_tools.format.clips import CheckedClip, Clip
+from wds_tools.format.files import SHARED, check_table_name, family
+from wds_tools.format.keys import Stems
+from wds_tools.format.metadata import plain
+from wds_tools.format.shard_writer import check_member_sizes
+from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
+from wds_tools.storage import Location, StorageOptions, open_store
+from wds_tools.units import parse_size
+from wds_tools.writing.already_stored import AlreadyStored
+from wds_tools.writing.rank_commit import commit_ranks, peer_has_committed
+from wds_tools.writing.rank_shards import RankShards
+from wds_tools.writing.transaction import Transaction
+from wds_tools.writing.writer_job import WriterJob
+from wds_tools.writing.writer_options import WriterOptions
+
+_WAYS = "overwrite=True to replace it or append=True to add to it"
+
+
+class DatasetWriter:
+    """Writes clips one by one. The dataset exists once every rank's `with` block has ended, or `close()` has returned.
+
+    `time_axis` maps tensors to their time axes, the main one first: `{"video": 1, "actions": "0:causal4"}`.
+    `references` maps metadata columns to the shared tables whose row numbers they hold.
+    A clip that is refused leaves the writer usable. Not for use from several threads. See docs/writing.md.
+    """
+
+    def __init__(
+        self,
+        dest: Location,
+        *,
+        time_axis: TimeOption = (),
+        span: int | None = None,
+        shard_size: int | str | None = None,
+        overwrite: bool = False,
+        append: bool = False,
+        resume: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        references: Mapping[str, str] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._options = WriterOptions(
+            time_axis=list(time_texts(time_axis)),
+            span=span,
+            shard_size=None if shard_size is None else parse_size(shard_size),
+            references=references or {},
+            rank=rank,
+            world_size=world_size,
+            resume=resume,
+            append=append,
+            overwrite=overwrite,
+        )
+        self._is_closed = False
+        self._written: Counter[str] = Counter()  # how often each id was passed to `write`
+        self._numbers: dict[str, dict[Content, int]] = {}
+        with ExitStack() as stack:
+            store = open_store(dest, storage_options)
+            self._transaction = stack.enter_context(Transaction(store, shared=world_size > 1))
+            try:
+                self._open()
+            except (LostClaimError, MissingFileError):
+                if world_size == 1:
+                    raise
+                self._transaction.look()  # the other ranks may have committed meanwhile
+                self._open()
+            self._lock = stack.pop_all()
+
+    def _open(self) -> None:
+        options, transaction = self._options, self._transaction
+        dataset = self._dataset_to_go_on_with()
+        self._job = options.job(dataset)
+        self._rules = parse_time_rules(self._job.options["time_axis"])
+        self._reuses_rows = options.resume or options.world_size > 1 or bool(dataset and transaction.finished_job)
+        self._shards = None  # stays so if the job is finished, and only being run again
+        if options.append or not dataset:
+            if options.resume:
+                self._check_same_job()
+            base = dataset.manifest if dataset else None
+            self._shards = RankShards(transaction, self._job, base, rank=int(options.rank), resume=options.resume)
+        self._stored = AlreadyStored(dataset, self._shards.finished if self._shards else {})
+        self._stems = Stems(self._stored.stems())
+
+    def _dataset_to_go_on_with(self) -> Dataset | None:
+        options, transaction = self._options, self._transaction
+        was_just_committed = transaction.finished_job == options.job(None).name
+        if options.overwrite:
+            goes_on = options.resume and was_just_committed
+        else:
+            goes_on = options.append or transaction.has_dataset and (options.resume or was_just_committed)
+        if not goes_on:
+            transaction.check_destination(overwrite=options.overwrite, ways=_WAYS)
+            return None
+        if transaction.base is None:
+            raise no_dataset(transaction.store)
+        return Dataset(transaction.store, transaction.base)
+
+    def _check_same_job(self) -> None:
+        earlier = WriterJob.unfinished(self._transaction)
+        has_progress = any(path.endswith(".receipt") for path in self._transaction.sizes)
+        if earlier and earlier != self._job and has_progress:
+            raise ValueError(
+                f"{self._transaction.store.url} holds the unfinished job {earlier.describe()}, which cannot be resumed "
+                f"as {self._job.describe()}. Pass the same options, or leave resume=True out to start again."
+            )
+
+    def __contains__(self, clip: object) -> bool:
+        """Whether the dataset, an earlier run of this rank, or this run has a clip with this id."""
+        return str(clip) in self._written or bool(self._stored.count(str(clip)))
+
+    def write(
+        self,
+        clip: str | int,
+        tensors: Mapping[str, Any],
+        meta: Mapping[str, Any] | None = None,
+        *,
+        split: str = "train",
+    ) -> None:
+        """Store a clip. Its tensors are written before this returns, so their memory may be reused."""
+        if split.startswith(SHARED):
+            raise ValueError(f"{split!r} is not a split. Use share() for the rows of a shared table.")
+        name = str(clip)
+        checked, meta = self._checked(split, name, tensors, meta)
+        if self._written[name] >= self._stored.count(name):
+            self._add(split, name, name, checked, meta)
+        elif not self._options.resume and not self._stored.holds(name, checked, meta):
+            raise DataError(
+                f"Clip {name!r} differs from the clip with that id which {self._transaction.store.url} already has. "
+                "What is stored never changes: give it a new id, or skip it with `if clip not in writer`."
+            )
+        self._written[name] += 1
+
+    def share(self, table: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> int:
+        """Store a row that many clips use, and return its number for their metadata."""
+        name, options = SHARED + table, self._options
+        number = self._next_number(name)
+        checked, meta = self._checked(name, str(number), tensors, meta)
+        if not self._reuses_rows:
+            self._add(name, str(number), f"{table}-{number}", checked, meta)
+            return number
+        if name not in self._numbers:
+            self._numbers[name] = self._stored.shared_numbers(name, rank=options.rank, world_size=options.world_size)
+        content = content_of(checked, meta)
+        if content not in self._numbers[name]:
+            self._add(name, str(number), f"{table}-{number}", checked, meta)
+            self._numbers[name][content] = number
+        return self._numbers[name][content]
+
+    def _next_number(self, table: str) -> int:
+        own = self._shards.shared_rows[table] if self._shards else 0
+        return int(self._stored.rows_in_dataset(table) + own * self._options.world_size + self._options.rank)
+
+    def _checked(
+        self, table: str, name: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None
+    ) -> tuple[CheckedClip, dict[str, Any]]:
+        if self._is_closed:
+            raise ValueError("This DatasetWriter is closed.")
+        check_table_name(table)
+
+        def check() -> tuple[CheckedClip, dict[str, Any]]:
+            plain(name)
+            clip = CheckedClip(Clip(tensors=tensors))
+            values = plain(dict(meta or {}))
+            if not family(table):
+                time = resolve_time(self._rules, {key: tensor.bits.shape for key, tensor in clip.tensors.items()})
+                if self._rules and not time:
+                    raise DataError(f"it lacks the main tensor, {self._rules[0].name}. Check time_axis")
+                clip = CheckedClip(Clip(tensors={**tensors, **clip.tensors}, time=time))
+                self._check_references(values)
+            check_member_sizes(clip, self._job.options["span"])
+            return clip, values
+
+        checked = attempt(f"Clip {name!r}", check)
+        if isinstance(checked, DataError):
+            raise checked
+        return checked
+
+    def _check_references(self, meta: Mapping[str, Any]) -> None:
+        """The numbers of other ranks are checked at the commit."""
+        for column, table in self._job.references.items():
+            following = self._next_number(table)
+            for number in _leaves(meta.get(column)):
+                is_number = type(number) is int and 0 <= number < 1 << 62
+                if not is_number or number >= following and (number - following) % self._options.world_size == 0:
+                    raise DataError(f"{column} is {number!r:.60}, but must be a number that share() gave for {table}")
+
+    def _add(self, table: str, name: str, stem: str, clip: CheckedClip, meta: dict[str, Any]) -> None:
+        if self._shards is None:
+            raise ValueError(
+                f"{self._transaction.store.url} already holds a dataset, which lacks {name!r} in {table}. "
+                f"Choose another destination, or pass {_WAYS}."
+            )
+        if fault := attempt(f"Clip {name!r}", self._shards.admit, table, meta):
+            raise fault
+        try:
+            self._shards.add(table, self._stems.claim(stem), name, meta, clip)
+        except BaseException as error:
+            is_refusal = isinstance(error, DataError) and not isinstance(error, StoreError)
+            if not is_refusal:  # part of the clip may be in the shard
+                self._abandon(error)
+            raise
+
+    def close(self) -> None:
+        """Finish this rank's shards, and commit if it is the last rank. Closing twice does nothing."""
+        if self._is_closed:
+            return
+        try:
+            if self._shards:
+                self._shards.close()
+                self._commit(self._shards)
+            else:
+                self._transaction.finish()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._is_closed = True
+        self._lock.close()
+
+    def _commit(self, shards: RankShards) -> None:
+        try:
+            commit_ranks(self._transaction, self._job)
+        except DataError:
+            if not peer_has_committed(self._transaction, shards.finished):
+                raise
+
+    def _abandon(self, error: BaseException) -> None:
+        self._is_closed = True
+        with self._lock:
+            if self._shards:
+                self._shards.discard_open(error)
+
+    def __enter__(self) -> "DatasetWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._abandon(error)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield value
