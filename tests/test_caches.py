@@ -6,7 +6,7 @@ from judges import flip, hashes, in_order, run, same_batches
 
 import loaders
 import wds_tools
-from wds_tools import index_cache
+from wds_tools.dataset import index_cache
 
 
 @pytest.fixture

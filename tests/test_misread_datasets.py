@@ -74,7 +74,8 @@ def test_it_still_matches_its_source_and_takes_only_what_is_new(tmp_path, source
 
 def test_its_numbers_in_text_can_be_filtered_either_way():
     for condition in (("fps", ">", 9), ("fps", "==", "18")):
-        assert [batch["clip"] for batch in loaders.ShardDataset(FROZEN / "csv", where=[condition])] == [["1"]]
+        dataset = loaders.ShardDataset(FROZEN / "csv", loaders.LatentBlocks(mode="clip"), where=[condition])
+        assert [batch["clip"] for batch in dataset] == [["1"]]
 
 
 if __name__ == "__main__":

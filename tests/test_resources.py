@@ -76,7 +76,8 @@ def test_nothing_grows_over_20_epochs_of_50_buckets(tmp_path, workers, persisten
     )
     dataset = loaders.ShardDataset(convert(made), batch_size=2, bucket=True)
     loader, counts = loaders.Loader(dataset, num_workers=workers, persistent_workers=persistent), []
-    eventually(lambda: not slots_mapped())
+    # Slots that an earlier test pinned wait for this thread's next call to a device.
+    eventually(lambda: buffers.unpin_dropped_slots() or not slots_mapped())
     for epoch in range(20):
         for step, _ in enumerate(loader):
             if epoch % 3 == 1 and step == 5:

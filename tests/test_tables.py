@@ -89,7 +89,8 @@ def test_nanoseconds_need_no_pandas(tmp_path):
     nanoseconds = pa.array([1_000_001_999], pa.timestamp("ns", "Asia/Tokyo"))
     nested = pa.array([[{"took": 2001}]], pa.list_(pa.struct([("took", pa.duration("ns"))])))
     save(tmp_path, {"0.parquet": rows("a", at=nanoseconds, steps_taken=nested)})
-    script = "import sys, shardify; sys.modules['pandas'] = None; sys.exit(shardify.main(sys.argv[1:]))"
+    (tmp_path / "pandas.py").write_text("raise ImportError")
+    script = f"import sys, shardify; sys.path.insert(0, {str(tmp_path)!r}); sys.exit(shardify.main(sys.argv[1:]))"
     command = [sys.executable, "-c", script, "convert", tmp_path / "s", tmp_path / "d"]
     subprocess.run(command, cwd=REPOSITORY, check=True, timeout=100)
     assert clips(tmp_path)["at"] == [dt.datetime(1970, 1, 1, 0, 0, 1, 1, dt.timezone.utc)]

@@ -8,6 +8,7 @@ import torch
 from judges import in_order, run
 from safetensors.torch import save_file
 
+import loaders
 import wds_tools
 
 
@@ -49,12 +50,12 @@ def test_western_text_keeps_its_letters(tmp_path, encoding, text):
 
 @pytest.mark.parametrize(
     "encoding, text",
-    [("cp1250", "Żółć"), ("cp1251", "Привет"), ("shift_jis", "猫の動画"), ("gbk", "一只猫"), ("iso2022_jp", "猫")],
+    [("cp1250", "Żółć"), ("cp1251", "Привет"), ("shift_jis", "猫の動画"), ("gbk", "猫的视频"), ("iso2022_jp", "猫")],
 )
 def test_a_named_encoding_is_used_and_remembered(tmp_path, encoding, text):
     captioned(tmp_path, a_txt=text.encode(encoding), b_txt=b"plain")
     assert "Windows-1252" not in convert(tmp_path, "--encoding", encoding)
-    assert "warning" not in run("validate", tmp_path / "d", "--against", tmp_path / "s").lower()
+    assert "0 warnings" in run("validate", tmp_path / "d", "--against", tmp_path / "s")
     captioned(tmp_path, c_txt=text.encode(encoding))
     convert(tmp_path, "--append")
     assert column(tmp_path, "text") == [text, "plain", text]
@@ -62,8 +63,9 @@ def test_a_named_encoding_is_used_and_remembered(tmp_path, encoding, text):
 
 def test_unicode_files_beside_others_stay_unicode(tmp_path):
     captioned(tmp_path, a_txt="Да".encode("cp1251"), b_txt="Да".encode(), c_txt="Да".encode("utf-16"))
-    convert(tmp_path, "--encoding", "cp1251")
+    output = convert(tmp_path, "--encoding", "cp1251")
     assert column(tmp_path, "text") == ["Да"] * 3
+    assert "not read as cp1251" in output and "b.txt" in output and "c.txt" not in output
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,8 @@ def test_a_column_is_numbers_only_if_every_cell_is(tmp_path, cells, delimiter, w
 def test_a_filter_may_give_its_number_as_text(tmp_path, condition, want):
     table(tmp_path, ["fps"], ["8", "24", "120", ""])
     convert(tmp_path)
-    assert [batch["clip"][0] for batch in in_order(tmp_path / "d", where=[condition])] == list(want)
+    batches = in_order(tmp_path / "d", loaders.LatentBlocks(mode="clip"), where=[condition])
+    assert [batch["clip"][0] for batch in batches] == list(want)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ class ArrowRows(Layout):
 
     def evidence(self) -> str | None:
         listing = self._files.listing()
-        return next(iter([*listing.stamps, *listing.leftovers]), None)
+        paths = [*listing.stamps, *listing.leftovers]  # a single file is listed whatever its name
+        return next((path for path in paths if not path.endswith(".safetensors")), None)
 
     def earlier_table(self, entry: Entry) -> str:
         path, _ = entry.group  # type: ignore[misc]

@@ -36,6 +36,7 @@ class TextReader:
         check_encoding(encoding)
         self.encoding = codecs.lookup(encoding).name if encoding else None
         self._assumed: set[str] = set()
+        self._overruled: set[str] = set()
 
     @property
     def prefers_utf8(self) -> bool:
@@ -65,6 +66,8 @@ class TextReader:
             )
         if used == WESTERN:
             self._assumed.add(name)
+        elif self.encoding not in (None, used) and used == "utf-8" and not text.isascii():
+            self._overruled.add(name)  # a few letters of GBK can be valid UTF-8 by chance
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
 
@@ -77,6 +80,11 @@ class TextReader:
         return [unicode, self.encoding or WESTERN]
 
     def notes(self) -> list[str]:
+        if self._overruled:
+            return [
+                f"Warning: valid UTF-8, and so not read as {self.encoding}: {some(sorted(self._overruled))}. "
+                f"If one is in {self.encoding} after all, save it as UTF-8 and convert again."
+            ]
         if not self._assumed:
             return []
         return [

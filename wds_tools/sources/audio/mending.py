@@ -33,7 +33,8 @@ def mend(data: bytes, extension: str) -> Mended:
         return Mended(data)
     if len(mp3.parts) == 1 and _plays_whole(data, mp3.parts[0]):
         return Mended(data, mp3.warning)
-    if not extension and sum(stop - start for part in mp3.parts for start, stop in part.runs) < len(data) // 8:
+    in_frames = sum(stop - start for part in mp3.parts for start, stop in part.runs)
+    if not extension and in_frames < (len(data) - data.count(0)) // 8:
         raise DataError(UNREADABLE)  # some other kind of file, with a few bytes that look like frames
     return Mended(_joined([part.playable(data) for part in mp3.parts]), mp3.warning)
 

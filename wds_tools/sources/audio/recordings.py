@@ -123,6 +123,10 @@ def _by_header(source: BinaryIO | bytes, size: int) -> Recording:
             sound.read(1)
         elif sound.format in ("AIFF", "AU", "CAF", "RF64", "W64"):
             _check_logged_sizes(sound.extra_info)
+        elif sound.format == "NIST":
+            stated = re.search(rb"sample_count -i (\d+)", _part_of(source, 0, 1024))
+            if stated and int(stated[1]) > sound.frames and int(stated[1]) != sound.frames * sound.channels:
+                raise DataError(_CUT_OFF)
         fits_16_bits = sound.subtype in _FITS_16_BITS
         return Recording(extension, sound.frames, sound.samplerate, sound.channels, fits_16_bits, size)
 
