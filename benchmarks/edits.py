@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -162,6 +163,7 @@ FIGURES = {each.__name__: each for each in (million, opening, repacking)}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(FIGURES), default=list(FIGURES))
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
     for chosen in parser.parse_args().only:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"

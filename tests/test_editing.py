@@ -39,6 +39,8 @@ SAVED = {
     "excel.csv": "Scores;;\r\n\r\nClip;score;note\r\nc0;0,5;Müller\r\n;;\r\n c2 ;1;\r\nzz;3;x\r\n".encode("cp1252"),
     "unicode.txt": 'clip\tscore\tnote\r\nc0\t0.5\t"Müller"\r\nc2\t1\r\nzz\t3\tx\r\n'.encode("utf-16"),
     "pandas.csv": ",clip,score,note\n0,c0,5e-01,Müller\n1,c2,1.0,\n2,zz,nan,x\n".encode("utf-8-sig"),
+    "r.csv": '"","clip","score","note"\n"1","c0",0.5,"Müller"\n"2","c2",1,""\n"3","zz",3,"x"\n'.encode(),
+    "commas.csv": 'clip,score,note\nc0,0.5,Müller\nc2,1,\nzz,3,"x, ""y"""\n'.encode(),
     "joined.csv": "\ufeffclip,score,note\nc0,0.5,Müller\n\ufeffclip,score,note\nc2,1,\nzz,3,x".encode(),
     "lines.jsonl": b'{"clip":"c0","score":0.5,"note":"M\\u00fcller"}\n\n{"clip":"c2","score":1,"note":NaN}\n{"clip":7}',
     "array.json": '[{"clip":"c0","score":0.5,"note":"Müller"},{"clip":"c2","score":1},{"clip":"zz"}]'.encode(),
@@ -98,6 +100,13 @@ def test_ids_that_look_like_numbers_stay_text(tmp_path):
 def test_a_bad_score_file_changes_nothing_and_says_why(dest, tmp_path, text, flags, status, message):
     (tmp_path / "s.csv").write_text(text)
     assert message in refused(dest, "add", "--columns", tmp_path / "s.csv", *flags, status=status)
+
+
+def test_a_cell_that_keeps_a_column_from_being_numbers_is_named(dest, tmp_path):
+    (tmp_path / "s.csv").write_text("clip,score,code\nc0,0.5,007\nc1,n/a,x\nc2,1,3\n")
+    output = run("add", dest, "--columns", tmp_path / "s.csv")
+    assert "score was added as text, because line 3 has 'n/a'" in output and output.count("Warning") == 1
+    assert "'n/a'" in refused(dest, "drop", "--where", "score < 0.7", status=2)
 
 
 def test_replace_replaces_all_of_a_column(dest):

@@ -21,6 +21,7 @@ import loaders
 import wds_tools
 from wds_tools.format.keys import Stems, make_key
 from wds_tools.format.manifest import Manifest, TableInfo
+from wds_tools.format.shard_writer import member_header
 from wds_tools.format.tensors import DTYPES
 
 
@@ -178,3 +179,10 @@ def test_a_manifest_with_an_empty_table_is_refused(tmp_path):
     (tmp_path / "dataset.json").write_bytes(empty.encode())
     with pytest.raises(wds_tools.DataError, match="the index of train is missing"):
         wds_tools.open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "size"), [("a.json", 0), ("~" * 100, (8 << 30) - 1), ("c0__000000-000002.wav", 513)])
+def test_a_members_header_is_the_one_that_tarfile_writes(name, size):
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = size, 0o644
+    assert member_header(name, size) == member.tobuf(tarfile.USTAR_FORMAT, "ascii")

@@ -1,5 +1,6 @@
 """The step `add_columns`: new metadata, joined to the clips by their id or by another column."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,22 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
         summary += f" Left out {counted(int(without_clip), 'row')} without a clip."
     values = {f"meta:{name}": column.take(positions) for name, (column, _) in table.columns.items()}
     draft.add(ADD_COLUMNS, summary, rows=rows, values=values, columns=kinds)
-    draft.lines += table.notes
+    draft.lines += [*table.notes, *_stray_text_warnings(table)]
+
+
+def _stray_text_warnings(table: UserTable) -> Iterator[str]:
+    """One cell such as n/a makes a whole column of scores text."""
+    for name, (values, kind) in table.columns.items():
+        if kind in ("text", "json"):
+            is_number = pc.match_substring_regex(values, r"^-?(0|[1-9]\d*)([.,]\d+)?([eE][+-]?\d+)?$")
+            others = pc.indices_nonzero(pc.invert(is_number).fill_null(False))
+            if 0 < 2 * len(others) <= len(values) - values.null_count:
+                row = others[0].as_py()
+                cell = f"{table.origin(row)} has {values[row].as_py()!r:.60}"
+                yield (
+                    f"Warning: {name} was added as {kind}, because {cell}. "
+                    "If it should be numbers, mend or empty such cells, and add it again with --replace."
+                )
 
 
 def joining_column(draft: Draft, name: str) -> Any:
@@ -55,6 +71,8 @@ def joining_column(draft: Draft, name: str) -> Any:
 
 
 def _check_names(draft: Draft, table: UserTable, replace: bool) -> None:
+    if not len(table.keys):
+        raise DataError(f"{table.name} has no rows. Export it again.")
     if not table.columns:
         raise DataError(f"{table.name} has no column to add, only the one that names the clips.")
     existing = [name for name in table.columns if name in draft.columns]

@@ -76,7 +76,8 @@ def _load_file(
         return _typed(name, _arrow_columns(name, table, only=on if may_be_list else None), on)
     reader = TextReader(encoding)
     text = reader.decode(store.read(path, MAX_TEXT_BYTES), name)
-    if text.lstrip()[:1] in ("[", "{") and not name.lower().endswith((".txt", ".csv", ".tsv")):
+    looks_like_json = text.lstrip()[:1] in ("[", "{") and not name.lower().endswith((".txt", ".csv", ".tsv"))
+    if looks_like_json or name.lower().endswith((".json", ".jsonl", ".ndjson")):
         return _from_json(text, name, on, reader)
     if may_be_list and not CsvFile.has_header(text, [on]):
         return _typed(name, {on: _lines(text)}, on, notes=reader.notes())

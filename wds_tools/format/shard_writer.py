@@ -23,6 +23,19 @@ MAX_MEMBER_BYTES = (8 << 30) - 1  # ustar has eleven octal digits for a size
 MAX_JSON_BYTES = 64 << 20
 # Hashed twice and written while it is still in the processor's cache.
 _PIECE = 1 << 19
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = sum(_BLANK_HEADER[100:124] + _BLANK_HEADER[136:148] + b" " * 8 + _BLANK_HEADER[156:])
+
+
+def member_header(name: str, size: int) -> bytes:
+    """What `tarfile` writes for a plain file, whose own way took a fifth of the time of writing a small sample."""
+    name_field, size_field = name.encode("ascii"), b"%011o\0" % size
+    if len(name_field) > 100:
+        raise ValueError(f"{name} is too long a name for a tar member.")
+    checksum = b"%06o\0 " % (_BLANK_SUM + sum(name_field) + sum(size_field))
+    blank = _BLANK_HEADER
+    return name_field.ljust(100, b"\0") + blank[100:124] + size_field + blank[136:148] + checksum + blank[156:]
 
 
 def check_member_sizes(clip: CheckedClip, span: int | None) -> None:
@@ -57,7 +70,7 @@ class ShardWriter:
         for start, stop, tensors in clip.spans(span):
             key, offset = make_key(stem, start, stop), self.size
             about = {"clip": clip_id, "start": start, "stop": stop, "time": time, "meta": spelled} | rare
-            text = json.dumps(about, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+            text = _JSON.encode(about).encode()
             if not start and len(text) + 2 * len(str(clip.steps)) > MAX_JSON_BYTES:  # later spans have longer numbers
                 raise DataError(
                     f"Clip {clip_id} has {len(text):,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}. "
@@ -93,9 +106,7 @@ class ShardWriter:
         return StoredFile(path=path, size=self.size, samples=len(self.samples), checksum=self._hash.hexdigest())
 
     def _begin(self, name: str, size: int, first: bytes = b"") -> None:
-        member = tarfile.TarInfo(name)
-        member.size, member.mode = size, 0o644
-        self._put(bytes(-self.size % BLOCK) + member.tobuf(tarfile.USTAR_FORMAT, "ascii") + first)
+        self._put(bytes(-self.size % BLOCK) + member_header(name, size) + first)
 
     def _payload(self, kind: str, data: memoryview) -> Stored:
         offset, own = self.size, xxhash.xxh3_64()

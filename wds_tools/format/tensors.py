@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,7 @@ class TensorType(NamedTuple):
         return f"{self.dtype.name} {list(self.shape)}"
 
 
+@lru_cache(4096)
 def parse_type(text: str) -> TensorType | None:
     """The inverse of `str(TensorType)`. None for an index's other types, such as `wav`."""
     label, bracket, sizes = text.partition("[")
@@ -131,11 +133,17 @@ class RawTensor:
         return np.ascontiguousarray(self.bits).reshape(-1).view(np.uint8).data
 
 
-def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, list[str]]:
+def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, tuple[str, ...]]:
     """A safetensors header, and the order in which the tensors must follow it.
 
     The library would copy every tensor to build a file; this lets them be written from where they lie.
     """
+    return _header_of(tuple(types.items()))
+
+
+@lru_cache(256)
+def _header_of(tensors: tuple[tuple[str, TensorType], ...]) -> tuple[bytes, tuple[str, ...]]:
+    types = dict(tensors)
     names = sorted(types, key=lambda name: (_RANKS[types[name].dtype.label], name))
     fields, offset = {}, 0
     for name in names:
@@ -145,7 +153,7 @@ def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, list[str]]:
         offset += kind.size
     text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text, names
+    return struct.pack("<Q", len(text)) + text, tuple(names)
 
 
 @dataclass(frozen=True)

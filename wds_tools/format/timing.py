@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError
@@ -30,6 +31,11 @@ class TimeAxis(NamedTuple):
 
 
 def time_to_text(time: Sequence[TimeAxis]) -> str:
+    return _time_text(tuple(time))
+
+
+@lru_cache(256)
+def _time_text(time: tuple[TimeAxis, ...]) -> str:
     return json.dumps([each._asdict() for each in time], separators=(",", ":"))
 
 
