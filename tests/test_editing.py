@@ -334,9 +334,25 @@ def test_adopted_tars_take_columns_drops_and_splits(tmp_path):
     assert sorted(found) == list(range(4, 12)) and wds_tools.validate(tmp_path / "adopted").ok
 
 
-def test_an_edit_keeps_a_readme_that_somebody_wrote(dest):
+def test_edits_and_appends_keep_a_readme_that_somebody_wrote(dest):
     with open(f"{dest}/README.md", "a") as card:
         card.write("Licence: ours")
     before = hashes(dest)["README.md"]
     run("split", dest, "val=0.5")
+    write(dest, [20], append=True)
     assert hashes(dest)["README.md"] == before
+
+
+def test_text_in_a_column_of_mixed_types_is_compared_as_text(dest):
+    with wds_tools.edit(dest) as change:
+        change.add_columns({"clip": ["c0", "c1", "c2"], "label": ["cat", "dog", 0]})
+    assert ids(dest, where=[("label", "==", '"dog"')]) == [1]
+    run("drop", dest, "--where", "label != cat")
+    assert ids(dest)[:2] == [0, 3]
+
+
+def test_a_revert_undoes_the_earlier_steps_of_its_block(dest):
+    with wds_tools.edit(dest) as change:
+        change.drop(clips=["c0"])
+        change.revert(1)
+    assert ids(dest) == list(range(12))

@@ -96,6 +96,18 @@ def test_ranks_append_while_an_edit_comes_between_and_again_changes_nothing(tmp_
     assert hashes(dest) == before and wds_tools.open_dataset(dest).revision == 3
 
 
+def test_an_append_warns_if_it_counts_a_rank_that_closed_with_nothing_new(tmp_path):
+    dest, appending = tmp_path / "d", {"append": True, "world_size": 2}
+    run_rank(dest, 0, [0], world_size=1)
+    run_rank(dest, 0, [0], **appending)
+    with pytest.warns(UserWarning, match="no clips from rank 0"):
+        run_rank(dest, 1, [3], **appending)
+    run_rank(dest, 0, [2], **appending)
+    with pytest.warns(UserWarning, match="no clips from rank 1"):
+        run_rank(dest, 1, [3], **appending)
+    assert_whole(dest, [0, 2, 3])
+
+
 def test_an_id_from_two_ranks_fails_the_commit_until_one_is_run_again(tmp_path):
     run_rank(tmp_path / "d", 0, [0, 1], world_size=2)
     with pytest.raises(wds_tools.DataError, match="rank 0 and rank 1 wrote the clip 'c1'"):

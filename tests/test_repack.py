@@ -109,3 +109,30 @@ def test_what_disagrees_or_is_damaged_is_refused(tmp_path, rows):
     with pytest.raises(wds_tools.DataError, match="no dataset"):
         wds_tools.open_dataset(out)
     assert "Skipped 1" in run("repack", dest, out, "--skip-bad") and ids(out) == list(range(1, 12))
+
+
+def test_a_dropped_references_name_can_be_used_for_something_else(tmp_path):
+    dest = prompted(tmp_path / "a", [1, 2], references={"prompts": "prompts"})
+    with wds_tools.edit(dest) as change:
+        change.drop(columns=["prompts"])
+        change.add_columns({"clip": ["c1"], "prompts": [77]})
+    wds_tools.repack(dest, tmp_path / "out")
+    assert contents(tmp_path / "out")["c1"]["prompts"] == 77
+
+
+def test_shared_tables_with_other_tensors_are_not_merged(tmp_path):
+    with wds_tools.DatasetWriter(tmp_path / "b", references={"prompts": "prompts"}) as writer:
+        writer.write("c9", {"x": torch.ones(1)}, {"prompts": [writer.share("prompts", {"t5": torch.ones(2)})]})
+    one = prompted(tmp_path / "a", [1], references={"prompts": "prompts"})
+    assert "emb in shared/prompts" in run("repack", one, tmp_path / "b", tmp_path / "out", status=1)
+
+
+def test_appends_to_a_repacked_dataset_know_its_added_time_axes(tmp_path):
+    dest = write(tmp_path / "d", [0])
+    with wds_tools.DatasetWriter(tmp_path / "poses", time_axis={"pose": 1}) as writer:
+        writer.write("c0", {"pose": torch.ones(2, 5)})
+    run("add", dest, "--tensors", tmp_path / "poses")
+    run("repack", dest, tmp_path / "out")
+    with wds_tools.DatasetWriter(tmp_path / "out", append=True) as writer:
+        writer.write("c1", {"video": torch.ones(2, 7), "pose": torch.ones(2, 7)})
+    assert in_order(tmp_path / "out", loaders.Windows(3), batch_size=2)[0]["pose"].shape == (2, 2, 3)

@@ -103,7 +103,9 @@ class SplitView:
         index = index.select([column for column in index.column_names if not self._is_hidden(column)])
         placed = Table(self._split, self._info, index)
         columns = overlay.visible_columns(self._info.columns)
-        references = {name: table for name, table in self._info.references.items() if name in columns}
+        references = {
+            name: table for name, table in self._info.references.items() if name not in overlay.hidden_columns
+        }
         return EditedTable(
             self._split,
             replace(self._info, columns=columns, references=references),

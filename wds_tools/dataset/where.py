@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -105,7 +106,17 @@ def _column(table: Table, name: str) -> Any:
     unwrapped = name.removeprefix("__").removesuffix("__")
     if name == f"__{unwrapped}__" and unwrapped in CLIP_COLUMNS and name not in table.info.columns:
         return table.clip_column(unwrapped)
-    return table.clip_column(name)
+    column = table.clip_column(name)
+    if table.info.columns.get(name) == "json":  # text beside numbers, where the text is stored with its quotes
+        return pa.array(list(map(_unquoted, column.to_pylist())), column.type)
+    return column
+
+
+def _unquoted(value: Any) -> Any:
+    with suppress(ValueError):
+        if isinstance(value, str) and value.startswith('"'):
+            return json.loads(value)
+    return value
 
 
 def select_clips(table: Table, where: Sequence[Any] | None, *, null_is_not_in: bool = True) -> np.ndarray:
@@ -120,6 +131,8 @@ def select_clips(table: Table, where: Sequence[Any] | None, *, null_is_not_in: b
             alternative = []
             for name, operator, value in conditions:
                 alias = str(len(columns))
+                if table.info.columns.get(name) == "json":
+                    value = list(map(_unquoted, value)) if operator in ("in", "not in") else _unquoted(value)
                 columns[alias], operator, value = _comparable(name, _column(table, name), operator, value)
                 alternative.append((alias, operator, value))
                 if operator == "not in" and not null_is_not_in:

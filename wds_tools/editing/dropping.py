@@ -81,7 +81,7 @@ def check_main_tensors(draft: Draft) -> None:
 
 def revert(draft: Draft, to: int) -> None:
     earlier = draft.base.at(to)
-    if to == draft.base.revision:
+    if to == draft.base.revision and draft.is_empty:
         draft.lines.append(f"The dataset is at revision {to} already.")
         return
     before, after = draft.clip_count, Draft(earlier).clip_count

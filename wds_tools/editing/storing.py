@@ -1,13 +1,10 @@
 """Committing a draft. An edit holds no claim while its block runs, so it commits only if nobody came between."""
 
-from wds_tools.dataset.opened import Dataset
 from wds_tools.editing.copying import copy_file, has_file
 from wds_tools.editing.draft import Draft, ShardCopy
 from wds_tools.errors import DataError, LostClaimError, StoreError
-from wds_tools.format.card import dataset_card
-from wds_tools.format.files import CARD
 from wds_tools.processes import map_threads, progress_bar
-from wds_tools.writing.assembly import members_of
+from wds_tools.writing.assembly import next_card
 from wds_tools.writing.transaction import Transaction
 
 
@@ -28,7 +25,8 @@ def store_draft(draft: Draft, job: str, *, progress: bool) -> None:
             raise
         for path, data in draft.files.items():
             transaction.files.write(path, data)
-        transaction.commit(draft.dataset.manifest, _card(draft.base, draft.dataset), {})
+        manifest = draft.dataset.manifest
+        transaction.commit(manifest, next_card(draft.base, manifest), {})
 
 
 def _copy_shards(transaction: Transaction, copies: list[ShardCopy], progress: bool) -> None:
@@ -39,11 +37,3 @@ def _copy_shards(transaction: Transaction, copies: list[ShardCopy], progress: bo
 
     with progress_bar("copy", sum(copy.file.size for copy in copies), progress and bool(copies)) as bar:
         list(map_threads(bring, copies, 4))
-
-
-def _card(before: Dataset, after: Dataset) -> bytes | None:
-    """None if somebody has written their own."""
-    members = members_of(before)
-    if before.store.read_if_there(CARD) != dataset_card(before.manifest, members):
-        return None
-    return dataset_card(after.manifest, members)

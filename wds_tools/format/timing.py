@@ -24,6 +24,10 @@ class TimeAxis(NamedTuple):
         """Whether it has one item for each step, as a main tensor does."""
         return self.a == self.c and not self.b
 
+    def as_rule(self) -> str:
+        """As a user would give it to --time-axis."""
+        return f"{self.name}={self.axis}:causal{self.a}" if self.b else f"{self.name}={self.axis}"
+
     def at(self, step: Any) -> Any:
         """The index at which `step` begins. Takes an int or an array."""
         index = (self.a * step + self.b) // self.c

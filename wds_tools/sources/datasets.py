@@ -14,6 +14,7 @@ from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
+from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.format.metadata import ColumnTypes, Type
 from wds_tools.sources.base import Entry
@@ -37,7 +38,11 @@ class StoredDatasets:
 
     def options(self) -> dict[str, Any]:
         """The first dataset's. If spans differ among them, each clip keeps its own."""
-        options = dict(self._datasets[0].manifest.options)
+        first = self._datasets[0]
+        options, overlay = dict(first.manifest.options), first.manifest.overlay
+        if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
+            table = first.table(first.splits[0])
+            options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
         if len({dataset.manifest.options.get("span") for dataset in self._datasets}) > 1:
             options["span"] = None
         return options
@@ -97,16 +102,16 @@ def _sizes(table: Table) -> np.ndarray:
     return sizes
 
 
-def _tensor_kinds(dataset: Dataset) -> dict[str, set[str]]:
-    """For each tensor of the clips, what it is apart from its lengths, which may differ from clip to clip."""
+def _tensor_kinds(dataset: Dataset, shared: Sequence[str]) -> dict[str, set[str]]:
+    """For each tensor of the clips and of `shared`, what it is apart from its lengths, which may differ."""
     kinds: dict[str, set[str]] = {}
-    for table in map(dataset.table, dataset.splits):
+    for table in map(dataset.table, [*dataset.splits, *shared]):
         rows = np.arange(len(table))
         time = table.time_axes(rows)
         for name in table.tensors:
             types = table.stored(name).types.distinct(table.holder(name).first[rows])[0]
             axis = f", time on axis {time[name].axis}" if name in time else ""
-            kinds.setdefault(name, set()).update(
+            kinds.setdefault(f"{name} in {table.name}" if table.name in shared else name, set()).update(
                 f"{each.dtype.name}, {len(each.shape)} axes{axis}" for each in types if each
             )
     return kinds
@@ -118,7 +123,8 @@ def _check_agreement(first: Dataset, other: Dataset) -> None:
     both = f"{first.store.url} and {other.store.url}"
     if first.layout != other.layout:
         raise DataError(f"{both} have different layouts: {first.layout} and {other.layout}. {_APART}")
-    ours, theirs = _tensor_kinds(first), _tensor_kinds(other)
+    shared = [name for name in first.table_names if name.startswith(SHARED) and other.has_table(name)]
+    ours, theirs = _tensor_kinds(first, shared), _tensor_kinds(other, shared)
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
             raise DataError(f"{both} have different tensors: only one has {name}. {_APART}")

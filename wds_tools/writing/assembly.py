@@ -1,6 +1,6 @@
 """Turning receipts into a revision: one set of columns, shards numbered without gaps, the index and the card."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.card import dataset_card
-from wds_tools.format.files import StoredFile, family, index_path, shard_path, unstaged_path
+from wds_tools.format.files import CARD, StoredFile, family, index_path, shard_path, unstaged_path
 from wds_tools.format.index import AUDIO, encode_index, join_rows
 from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, check_appendable
@@ -51,10 +51,20 @@ def commit_receipts(transaction: Transaction, planned: Manifest, receipts: Recei
     if not manifest.splits:
         skipped = [line for each in receipts.values() for receipt in each for line in receipt.skipped]
         raise DataError("Every clip was left out, so there is no dataset. " + " ".join(skipped[:3]))
-    if manifest.revision > 1:
-        members.update(members_of(Dataset(transaction.store, manifest.at(manifest.revision - 1))))
-    transaction.commit(manifest, dataset_card(manifest, sorted(members)), moves)
+    card: bytes | None = dataset_card(manifest, sorted(members))
+    if manifest.revision > 1 and transaction.base:
+        card = next_card(Dataset(transaction.store, transaction.base), manifest, members)
+    transaction.commit(manifest, card, moves)
     return manifest
+
+
+def next_card(before: Dataset, manifest: Manifest, new_members: Collection[str] = ()) -> bytes | None:
+    """The card of the next revision, or None if somebody has written their own."""
+    indexes = (before.written_table(split).index for split in before.manifest.written_splits)
+    members = {member for rows in indexes for member in _members_in(rows)}
+    if before.store.read_if_there(CARD) not in (None, dataset_card(before.manifest, sorted(members))):
+        return None
+    return dataset_card(manifest, sorted(members.union(new_members)))
 
 
 def _final_columns(planned: Manifest, receipts: Receipts, table: str) -> Columns:
@@ -112,13 +122,8 @@ def write_index(transaction: Transaction, table: str, revision: int, rows: Any) 
     return StoredFile.holding(data, path=path, rows=len(rows), revision=revision)
 
 
-def members_of(dataset: Dataset) -> list[str]:
-    """The extensions of the members that follow the JSON in the splits' samples."""
-    indexes = (dataset.written_table(split).index for split in dataset.manifest.written_splits)
-    return sorted({member for rows in indexes for member in _members_in(rows)})
-
-
 def _members_in(rows: Any) -> set[str]:
+    """The extensions of the members that follow the JSON in these samples."""
     if f"type:{AUDIO}" not in rows.schema.names:
         return {"safetensors"}
     types = pc.unique(rows[f"type:{AUDIO}"].cast(pa.string())).to_pylist()

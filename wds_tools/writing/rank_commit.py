@@ -34,7 +34,8 @@ def commit_ranks(transaction: Transaction, job: WriterJob) -> Manifest | None:
         try:
             return _commit(transaction, job)
         except DataError:
-            if not transaction.check_claim():  # or else a rank has opened again meanwhile
+            has_moved_on = transaction.check_claim() or job.open_ranks(transaction.store)
+            if not has_moved_on:  # or else a rank has opened again, or a peer found nothing new and tidied up
                 raise
     return None
 
@@ -80,6 +81,13 @@ def _commit(transaction: Transaction, job: WriterJob) -> Manifest:
     if job.world_size > 1:
         _refuse_repeats(store, ranks)
     _check_references(job, base, receipts)
+    if base and (idle := [f"rank {number}" for number, rank in enumerate(ranks) if not rank]):
+        # A rank that repeated a finished job on its own is still closed, and cannot be told from an idle one.
+        warnings.warn(
+            f"This append to {store.url} has no clips from {some(idle)}, which closed with nothing new. "
+            "If that was in an earlier job, run all ranks again with resume=True.",
+            stacklevel=2,
+        )
     return commit_receipts(transaction, _planned(job, base, receipts), receipts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from wds_tools.dataset.opened import Dataset
 from wds_tools.format.files import SHARED, check_table_name
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE
-from wds_tools.format.timing import TimeAxis, parse_time_rules
+from wds_tools.format.timing import parse_time_rules
 from wds_tools.units import require_integer
 from wds_tools.writing.writer_job import WriterJob, written_digest
 
@@ -57,7 +57,7 @@ def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
         )
     if "time_axis" not in stored:  # a user's own source wrote it
         time = dataset.written_table(dataset.manifest.written_splits[0]).time(0)
-        stored = stored | {"time_axis": given["time_axis"] or list(map(_rule_text, time.values()))}
+        stored = stored | {"time_axis": given["time_axis"] or [axis.as_rule() for axis in time.values()]}
     for name, value in given.items():
         if value and value != stored.get(name):
             raise ValueError(
@@ -65,10 +65,6 @@ def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
                 f"{value!r}. Leave the option out, or choose another destination."
             )
     return {name: stored.get(name) for name in given}
-
-
-def _rule_text(axis: TimeAxis) -> str:
-    return f"{axis.name}={axis.axis}:causal{axis.a}" if axis.b else f"{axis.name}={axis.axis}"
 
 
 def _inherited_references(dataset: Dataset, given: dict[str, str]) -> dict[str, str]:
