@@ -148,8 +148,8 @@ def _from_loaders(name: str) -> Callable[[Options], object]:
 
 
 def _add_layout_options(parser: argparse.ArgumentParser) -> None:
-    from wds_tools.sources import LAYOUTS, flag, options_of
-    from wds_tools.sources.base import Layout
+    from wds_tools.sources import LAYOUTS, flag
+    from wds_tools.sources.base import Layout, options_of
 
     parser.add_argument("--layout", metavar="NAME", help=f"{', '.join(LAYOUTS)} (default: detected)")
     common = options_of(Layout)  # type: ignore[type-abstract]
@@ -166,6 +166,9 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
                 continue
             added.add(name)
             about = field.metadata
+            if about.get("switch"):
+                group.add_argument(flag(name), action="store_true", default=None, help=about["about"])
+                continue
             default = "" if field.default in (None, ()) else f" (default: {field.default})"
             action = "append" if about.get("repeated") else "store"
             group.add_argument(
@@ -229,7 +232,7 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
     add = command("repack", _repack, about, "january february both --shuffle 0").add_argument
     add("sources", nargs="+", metavar="DATASET")
     add("dest", metavar="DEST", help="a new folder or URL")
-    add("--where", **where | {"help": "keep only clips for which it holds, such as 'score >= 0.3'"})
+    add("--where", action="append", metavar="CONDITION", help="keep only clips that match, as in 'score >= 0.3'")
     add("--shuffle", type=int, metavar="SEED", help="write the clips in a random order")
     _add_writing_options(add)
 

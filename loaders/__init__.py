@@ -4,11 +4,15 @@ from loaders import flow
 from loaders.dataset import ShardDataset
 from loaders.loader import Loader, to_device
 from loaders.mix import Mix
-from loaders.planning.field import Field
+from loaders.planning.field import Built, Field
+from loaders.recipes import parts
 from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Examples, Recipe
+from loaders.recipes.collated import Collated
 from loaders.recipes.decoding import decode
 from loaders.recipes.latent_blocks import LatentBlocks
+from loaders.recipes.musubi_latents import MusubiLatents
+from loaders.recipes.sd_latents import SdLatents
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents
 from loaders.recipes.tensor_rows import TensorRows
@@ -16,12 +20,16 @@ from loaders.recipes.windows import Windows
 
 __all__ = [
     "AudioText",
+    "Built",
+    "Collated",
     "Examples",
     "Field",
     "LatentBlocks",
     "Loader",
     "Mix",
+    "MusubiLatents",
     "Recipe",
+    "SdLatents",
     "ShardDataset",
     "StreamSpans",
     "TeacherLatents",
@@ -29,5 +37,6 @@ __all__ = [
     "Windows",
     "decode",
     "flow",
+    "parts",
     "to_device",
 ]

@@ -9,6 +9,8 @@ import types
 
 import builders
 import pytest
+import torch
+import trainer_caches
 import webdataset as wds
 from judges import REPOSITORY, run
 
@@ -31,6 +33,10 @@ def files(tmp_path_factory):
     builders.folder(root).source.rename(root / "clips")
     builders.teacher(root)
     builders.audio(root)
+    trainer_caches.musubi(root / "musubi_cache")
+    trainer_caches.sd_scripts(root / "kohya_images")
+    trainer_caches.ltx(root / "ltx_data")
+    trainer_caches.save_torch(root / "diffsynth_cache/0/0.pth", ({"input_latents": torch.ones(1, 2)}, {}, {}))
     (root / "tars").mkdir()
     with wds.ShardWriter(f"{root}/tars/shard-%03d.tar", maxcount=3, verbose=0) as writer:
         for number in range(6):
@@ -81,7 +87,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_public_name_and_flag():
-    reference, layouts = ((REPOSITORY / f"docs/{name}.md").read_text("utf-8") for name in ("reference", "layouts"))
+    pages = {page.stem: page.read_text("utf-8") for page in PAGES}
+    reference, layouts = pages["reference"], pages["layouts"] + pages["trainers"]
+    assert all(f"`{name}(" in pages["extending"] for name in loaders.parts.__all__)
     for name in [*wds_tools.__all__, *loaders.__all__, *loaders.flow.__all__]:
         assert f"`{name}" in reference
     for command in re.findall(r"^    (\w+)  ", run("--help"), re.M):

@@ -67,7 +67,8 @@ def test_windows_need_a_time_axis(tmp_path):
         loaders.ShardDataset(convert(builders.folder(tmp_path)), loaders.Windows(2))
 
 
-def test_a_musubi_cache_is_named(tmp_path):
-    builders.save(tmp_path / "s/a_00000-081_0832x0480_wan.safetensors", {"latents_21x60x104_bfloat16": torch.ones(1)})
+def test_files_that_another_layout_would_use_are_named(tmp_path):
     builders.save(tmp_path / "s/a_wan_te.safetensors", {"varlen_t5_bfloat16": torch.ones(1)})
-    assert "musubi-tuner" in run("convert", tmp_path / "s", tmp_path / "d", status=1)
+    torch.save(torch.ones(1), tmp_path / "s/a.pt")
+    output = run("convert", tmp_path / "s", tmp_path / "d")
+    assert "--layout musubi" in output and "not read: a.pt" in output

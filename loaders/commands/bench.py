@@ -6,10 +6,13 @@ from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+import torch
+
 from loaders.commands.stages import stage_seconds
 from loaders.dataset import ShardDataset
 from loaders.delivery.device import check_device
 from loaders.loader import Loader
+from loaders.planning.nesting import map_nested
 from loaders.reading.kernel import KERNELS, NUMPY
 from loaders.recipes import default_recipe
 from loaders.recipes.base import Recipe
@@ -42,7 +45,9 @@ def _throughput(loader: Iterable[Any], seconds: float) -> _Throughput:
     count = size = 0
     for batch in batches:
         count += 1
-        size += sum(getattr(value, "nbytes", 0) for value in batch.values())
+        tensors: list[torch.Tensor] = []
+        map_nested(batch, torch.Tensor, tensors.append)
+        size += sum(tensor.nbytes for tensor in {id(each): each for each in tensors}.values())
         if time.perf_counter() - started >= seconds:
             break
     elapsed = time.perf_counter() - started

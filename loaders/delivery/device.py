@@ -10,8 +10,8 @@ import torch
 
 from loaders.delivery.buffers import BufferPool, pinnable_slot, slot_of, unpin_dropped_slots
 from loaders.delivery.cuda import CudaLink, CudaTransfer
-from loaders.delivery.nested import map_nested
 from loaders.delivery.parcels import Parcel, pack, unpack
+from loaders.planning.nesting import map_nested
 from wds_tools.processes import PerProcess
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from torch.utils.data import get_worker_info
 
 from loaders import compat
 from loaders.delivery.buffers import SMALL_BYTES, BufferPool, Slot, slot_of
-from loaders.delivery.nested import is_plain
+from loaders.delivery.plain_tensors import is_plain
 from wds_tools.processes import PerProcess
 
 _HEAD_BYTES = 4096

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from loaders import compat
-from loaders.delivery.buffers import SMALL_BYTES, BufferPool
+from loaders.delivery.buffers import SMALL_BYTES, BufferPool, slot_of
 from loaders.delivery.decoding import Decoding
 from loaders.delivery.finishing import finish, packed_extents
-from loaders.delivery.nested import is_plain
 from loaders.delivery.parcels import Packing, Placed, Unfinished, pack
+from loaders.delivery.plain_tensors import is_plain
 from loaders.planning.copy_plan import CopyPlan
 from loaders.planning.dtypes import as_tensor
-from loaders.planning.outputs import Encoded, Packed, Stacked
+from loaders.planning.field import Built
+from loaders.planning.nesting import built, map_nested, nested
+from loaders.planning.outputs import Encoded, Listed, Packed, Stacked
 from loaders.planning.planner import BatchPlan
 from loaders.reading.file_reader import Reader
 
@@ -86,17 +88,34 @@ def _host_batch(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: Bu
     }
     yield [task for decoding in decodings.values() for task in decoding.tasks(threads)]
 
-    batch: dict[str, Any] = {}
+    batch: dict[Any, Any] = {}
     for name, value in plan.values.items():
         if isinstance(value, Stacked):
             batch[name] = as_tensor(outputs[value.output], value.dtype, value.shape)
+        elif isinstance(value, Listed):
+            batch[name] = _views(value, outputs[value.output])
         elif isinstance(value, Packed):
             batch[name] = _finish_on_host(value, outputs[value.output], pool)
         elif isinstance(value, Encoded):
             batch.update(decodings[name].results(pool))
         else:
             batch[name] = _moved_into(pool, value)
-    return batch
+    return {
+        name: _built_into(pool, value) if isinstance(value, Built) else value for name, value in nested(batch).items()
+    }
+
+
+def _views(listed: Listed, output: np.ndarray) -> list[torch.Tensor]:
+    width = listed.dtype.itemsize
+    values = as_tensor(output, listed.dtype, (len(output) // width,))
+    starts = [offset // width for offset in listed.offsets]
+    return [values[at : at + math.prod(shape)].view(shape) for at, shape in zip(starts, listed.shapes, strict=True)]
+
+
+def _built_into(pool: BufferPool, value: Built) -> Any:
+    with compat.torch_on_this_thread_only():
+        finished = built(value)
+    return map_nested(finished, torch.Tensor, lambda tensor: tensor if slot_of(tensor) else _moved_into(pool, tensor))
 
 
 def _finish_on_host(packed: Packed, output: np.ndarray, pool: BufferPool) -> torch.Tensor:
@@ -124,11 +143,15 @@ def _packed_afterwards(phases: Phases, pool: BufferPool) -> Phases:
 def _parcel(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: BufferPool) -> Phases:
     """The kernel reads straight into the buffer that the device will copy from."""
     packing = Packing()
-    contents: dict[str, Any] = {}
+    contents: dict[Any, Any] = {}
     placed_outputs: dict[int, Placed] = {}
     for name, value in plan.values.items():
         if isinstance(value, Stacked):
             contents[name] = placed_outputs[value.output] = packing.reserve(value.dtype, value.shape)
+        elif isinstance(value, Listed):
+            whole = placed_outputs[value.output] = packing.reserve(torch.uint8, (plan.output_sizes[value.output],))
+            places = zip(value.offsets, value.shapes, strict=True)
+            contents[name] = [Placed(whole.offset + offset, value.dtype, shape) for offset, shape in places]
         elif isinstance(value, Packed):
             count = plan.output_sizes[value.output] // value.stored_dtype.itemsize
             values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (count,))
@@ -139,4 +162,4 @@ def _parcel(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: Buffer
     buffer = packing.take_buffer(pool)
     outputs = [buffer[placed.offset : placed.offset + placed.size] for _, placed in sorted(placed_outputs.items())]
     yield [partial(reader.run, part, outputs) for part in parts]
-    return packing.seal(buffer, contents)
+    return packing.seal(buffer, nested(contents))

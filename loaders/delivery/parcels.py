@@ -10,8 +10,10 @@ import torch
 from loaders import compat
 from loaders.delivery.buffers import SMALL_BYTES, BufferPool
 from loaders.delivery.finishing import finish
-from loaders.delivery.nested import is_plain, map_nested
+from loaders.delivery.plain_tensors import is_plain
 from loaders.planning.dtypes import as_tensor
+from loaders.planning.field import Built
+from loaders.planning.nesting import built, map_nested
 from loaders.planning.outputs import Packed
 from loaders.planning.stacking import Shape
 
@@ -51,6 +53,9 @@ class Parcel:
     contents: Any  # the batch, with stand-ins for its tensors
 
 
+_STAND_INS = (Placed, Unfinished, torch.Tensor)
+
+
 def unpack(contents: Any, arrived: torch.Tensor) -> Any:
     """The batch on the device of `arrived`, which is a copy of its parcel's buffer.
 
@@ -67,7 +72,12 @@ def unpack(contents: Any, arrived: torch.Tensor) -> Any:
         finish(value.packed, value.values.within(arrived), extents, finished)
         return finished
 
-    return map_nested(contents, (Placed, Unfinished, torch.Tensor), tensor_for)
+    def finished(value: Any) -> Any:
+        if isinstance(value, Built):
+            return built(map_nested(value, _STAND_INS, tensor_for))
+        return tensor_for(value)
+
+    return map_nested(contents, (*_STAND_INS, Built), finished)
 
 
 class Packing:

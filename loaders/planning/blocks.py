@@ -95,7 +95,7 @@ def window_copies(
     if len(examples) < len(kept):
         windows = windows.take(examples)
     kept_items = kept[examples, windows.axis]
-    pieces = cut_into_pieces(field.table, windows, kept_items)
+    pieces = cut_into_pieces(field.table, windows, kept_items, field.step)
     stored_shapes, source_strides = _shapes_and_strides(field, pieces.sample, dtype, kept.shape[1])
     along_time = (np.arange(len(pieces.sample)), pieces.axis)
     # Either fault would leave part of the batch unwritten, or written from the wrong bytes.
@@ -105,8 +105,10 @@ def window_copies(
     owners = examples[pieces.example]
     extents = kept[owners]
     extents[along_time] = pieces.items
+    first_bytes = pieces.source_item * source_strides[along_time]
+    source_strides[along_time] *= field.step
     copies = _copies(targets, dtype, owners, extents, source_strides)
-    copies[:, column.SOURCE] = pieces.source_item * source_strides[along_time]
+    copies[:, column.SOURCE] = first_bytes
     copies[:, column.TARGET] += pieces.target_item * targets.strides[owners, pieces.axis]
     return owners, pieces.sample, copies
 

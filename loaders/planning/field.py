@@ -9,6 +9,7 @@ import torch
 
 from wds_tools.dataset.table import Rows, Table
 from wds_tools.errors import DataError
+from wds_tools.units import require_integer
 
 
 @dataclass
@@ -21,18 +22,37 @@ class Field:
     _: KW_ONLY
     start: Any = None
     stop: Any = None
+    step: int = 1
     pad_to: Mapping[int, int | None] = field(default_factory=dict)
     pad_value: float = 0
     dtype: torch.dtype | None = None
     mask: str | None = None
     mask_dtype: torch.dtype = torch.bool
+    masks: Mapping[str, int] = field(default_factory=dict)
     length: str | None = None
     blank: Rows | None = None
     optional: bool = False
+    as_list: bool = False
     decode: Callable[[memoryview, str], Any] | None = None
 
     def __post_init__(self) -> None:
         self.pad_to = self.pad_to or {}
+        if self.step != 1:
+            require_integer("step", self.step, 1)
+        if self.as_list and (self.pad_to or self.dtype or self.blank is not None or self.optional or self.decode):
+            raise ValueError(f"as_list gives {self.tensor} as it is stored, so it cannot be padded or converted too.")
+
+
+@dataclass
+class Built:
+    """A value of a batch that is made of Fields: `parts` is any nesting of dicts, lists and tuples that has them.
+
+    The batch gets that nesting with tensors in their places, or with `by`, what that function makes of it. It runs on
+    the batch's device, and must pickle.
+    """
+
+    parts: Any
+    by: Callable[[Any], Any] | None = None
 
 
 def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:

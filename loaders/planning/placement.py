@@ -11,7 +11,7 @@ from loaders.planning import copy_plan as column
 from loaders.planning.copy_plan import NO_BLOCKS
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field, checked_rows
-from loaders.planning.outputs import Packed, Stacked
+from loaders.planning.outputs import Listed, Packed, Stacked
 from loaders.planning.stacking import Stacking, stack
 from loaders.planning.windows import Windows, find_windows
 
@@ -27,7 +27,7 @@ _remembered: dict[Any, "Placement"] = {}
 class Placement:
     """Several batches may share one, so its arrays are never written to."""
 
-    result: Stacked | Packed
+    result: Stacked | Listed | Packed
     size: int  # of the output, in bytes
     stacking: Stacking
     fills: np.ndarray
@@ -54,7 +54,7 @@ def _placement_of_whole_tensors(
     """Without windows, a placement depends only on shapes and options, which often repeat from batch to batch."""
     types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
     blank = None if field.blank is None else tuple(np.asarray(field.blank, bool).ravel().tolist())
-    options = (tuple(field.pad_to.items()), field.pad_value, field.dtype, field.optional, blank)
+    options = (tuple(field.pad_to.items()), field.pad_value, field.dtype, field.optional, field.as_list, blank)
     key = (tuple(types), type_of.tobytes(), options, output, stored_bytes_only)
     placement = _remembered.get(key)
     if placement is None:
@@ -96,9 +96,13 @@ def _placement(
     padding = pad_bits(field.pad_value, dtype, name) if is_padded else 0
     shape = (len(kept), *stacking.shape)
 
-    result: Stacked | Packed
+    result: Stacked | Listed | Packed
     fills = NO_BLOCKS
-    if conversion is None:
+    if field.as_list:
+        targets = blocks.packed_targets(output, kept, dtype.itemsize)
+        shapes = list(map(tuple, kept[:, : len(stacking.shape)].tolist()))
+        result = Listed(output=output, dtype=dtype, shapes=shapes, offsets=targets.offsets.tolist())
+    elif conversion is None:
         targets = blocks.packed_targets(output, kept, stored_dtype.itemsize)
         own_shapes = kept if is_padded else None
         result = Packed(

@@ -11,6 +11,7 @@ from loaders.planning import copy_plan as column
 from loaders.planning.blocks import byte_copies
 from loaders.planning.copy_plan import NO_READS, CopyPlan, StoredField, join_blocks
 from loaders.planning.field import Field, checked_rows, mask_and_length
+from loaders.planning.nesting import flattened
 from loaders.planning.outputs import Encoded
 from loaders.planning.placement import Placement, place
 from loaders.planning.stacking import Stacking
@@ -22,7 +23,7 @@ from wds_tools.errors import DataError
 class BatchPlan:
     """It holds no memory for the batch yet."""
 
-    values: dict[str, Any]  # the batch, with a Stacked, Packed or Encoded in place of each Field
+    values: dict[Any, Any]  # the flat batch, with a Stacked, Listed, Packed or Encoded in place of each Field
     copy_plan: CopyPlan
     output_sizes: list[int]
     decodes: bool
@@ -30,10 +31,11 @@ class BatchPlan:
 
 def plan_batch(recipe_plan: Mapping[str, Any], *, stored_bytes_only: bool = False) -> BatchPlan:
     """With `stored_bytes_only`, padding and widening are left for the device, so that less crosses the bus."""
-    decodes = any(isinstance(value, Field) and value.decode for value in recipe_plan.values())
+    flat: Mapping[Any, Any] = flattened(recipe_plan)
+    decodes = any(isinstance(value, Field) and value.decode for value in flat.values())
     planner = _Planner(stored_bytes_only and not decodes)  # decoding is done on the host, and so then is the rest
-    values: dict[str, Any] = {}
-    for name, value in recipe_plan.items():
+    values: dict[Any, Any] = {}
+    for name, value in flat.items():
         if isinstance(value, np.ndarray):
             values[name] = torch.from_numpy(np.array(value))
         elif not isinstance(value, Field):
@@ -41,7 +43,7 @@ def plan_batch(recipe_plan: Mapping[str, Any], *, stored_bytes_only: bool = Fals
         elif value.decode:
             values[name] = planner.add_encoded(_in_its_holder(value), value.decode)
         else:
-            placement = planner.add_tensor(name, _in_its_holder(value))
+            placement = planner.add_tensor(name if isinstance(name, str) else value.tensor, _in_its_holder(value))
             values[name] = placement.result
             for key, added in _added_keys(value, placement.stacking).items():
                 if isinstance(recipe_plan.get(key), Field):
@@ -57,10 +59,16 @@ def _in_its_holder(field: Field) -> Field:
 
 
 def _added_keys(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:
-    if not field.mask and not field.length:
-        return {}
-    axis = next(iter(field.pad_to), 0)
-    return mask_and_length(field, stacking.kept[:, axis], (stacking.shape or (1,))[axis])
+    shape, added = stacking.shape or (1,), {}
+    if field.mask or field.length:
+        axis = next(iter(field.pad_to), 0)
+        added = mask_and_length(field, stacking.kept[:, axis], shape[axis])
+    for key, axis in field.masks.items():
+        is_real = np.arange(shape[axis]) < stacking.kept[:, axis, None]
+        if field.blank is not None:
+            is_real[np.asarray(field.blank, bool)] = False
+        added[key] = torch.from_numpy(is_real)
+    return added
 
 
 class _Planner:

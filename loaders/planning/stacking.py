@@ -47,7 +47,7 @@ def _example_types(field: Field, first_samples: np.ndarray, windows: Windows | N
     if windows is None:
         return _ExampleTypes(field, *stored_types.distinct(first_samples))
     codes = stored_types.codes[first_samples]
-    lengths = windows.stop_item - windows.start_item
+    lengths = -((windows.start_item - windows.stop_item) // field.step)
     cuts, cut_of = distinct(list(zip(codes.tolist(), windows.axis.tolist(), lengths.tolist(), strict=True)))
     types = [_with_length(stored_types.value(code), axis, length) for code, axis, length in cuts]
     return _ExampleTypes(field, types, cut_of)
@@ -59,13 +59,15 @@ def _mismatch(examples: _ExampleTypes, model: TensorType, odd: TensorType | None
         f"{name} is {model.shown()} in clip {examples.clip_with(model)} but "
         f"{odd.shown() if odd else 'absent'} in clip {examples.clip_with(odd)}, so they cannot "
         "share a batch. Pass bucket=True to keep them apart, or have the recipe pad it, as in "
-        f"TensorRows(pad=[{name!r}])."
+        f"TensorRows(pad=[{name!r}]) or Windows(pad={{{name!r}: None}})."
     )
 
 
 def _padded_axes(field: Field, model: TensorType) -> dict[int, int | None]:
     """`pad_to`, with no axis counted from the end."""
     axes = len(model.shape)
+    if field.as_list:
+        return dict.fromkeys(range(axes))
     if any(not -axes <= axis < axes for axis in field.pad_to):
         raise ValueError(f"{field.tensor} is {model.shown()}, so it cannot be padded along {list(field.pad_to)}.")
     if any(size is not None and size < 0 for size in field.pad_to.values()):

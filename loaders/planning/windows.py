@@ -105,24 +105,24 @@ def _touched_samples(table: Table, windows: Windows) -> tuple[np.ndarray, np.nda
     return examples, np.arange(len(examples)) + (begins - pieces_before)[examples]
 
 
-def cut_into_pieces(table: Table, windows: Windows, kept_items: np.ndarray) -> Pieces:
-    """The pieces of the first `kept_items` items of each window. No window may be empty."""
+def cut_into_pieces(table: Table, windows: Windows, kept_items: np.ndarray, step: int) -> Pieces:
+    """The pieces of the first `kept_items` items of each window, which lie `step` apart. No window may be empty."""
     examples, samples = _touched_samples(table, windows)
     pace = windows.pace[examples]
     sample_start = _items_at(pace, table.start[samples])
     sample_stop = _items_at(pace, table.stop[samples])
     window_start = windows.start_item[examples]
-    window_stop = window_start + kept_items[examples]
 
-    start = np.maximum(sample_start, window_start)
-    stop = np.minimum(sample_stop, window_stop)
+    # Counted in the window's own items, and rounded up to the next that it takes.
+    start = np.maximum(-((window_start - sample_start) // step), 0)
+    stop = np.minimum(-((window_start - sample_stop) // step), kept_items[examples])
     pieces = Pieces(
         example=examples,
         sample=samples,
         axis=windows.axis[examples],
         stored_items=sample_stop - sample_start,
-        source_item=start - sample_start,
-        target_item=start - window_start,
+        source_item=window_start + start * step - sample_start,
+        target_item=start,
         items=stop - start,
     )
     if pieces.items.min() > 0:

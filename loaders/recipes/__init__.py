@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Recipe
+from loaders.recipes.collated import Collated
 from loaders.recipes.latent_blocks import LatentBlocks
 from loaders.recipes.members import Members
+from loaders.recipes.musubi_latents import MusubiLatents
+from loaders.recipes.sd_latents import SdLatents
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents
 from loaders.recipes.tensor_rows import TensorRows
@@ -17,6 +20,9 @@ _DEFAULTS: dict[str, Callable[[], Recipe]] = {
     "latent-table": LatentBlocks,
     "teacher-latents": TeacherLatents,
     "audio-manifest": AudioText,
+    "musubi": MusubiLatents,
+    "sd-scripts": SdLatents,
+    "files": Collated,
     "adopted": Members,
 }
 

@@ -16,6 +16,8 @@ from wds_tools.names import beside
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
 # A plan may give its examples' start and stop under this key, so that `fetch` can name a window that was chosen.
 WINDOW = "__window__"
+# A plan may list under this key the names for its clips' ids, if a trainer needs `clip` for a tensor.
+ID_KEYS = "__id_keys__"
 
 
 class Index:
@@ -32,6 +34,9 @@ class Index:
     def shared(self, name: str) -> Table:
         return self._dataset.table(SHARED + name)
 
+    def has_shared(self, name: str) -> bool:
+        return self._dataset.has_table(SHARED + name)
+
     def require(
         self, recipe: object, layout: str, *, columns: Collection[str] = (), tensors: Collection[str] = ()
     ) -> None:
@@ -47,11 +52,15 @@ class Index:
 
 @dataclass(frozen=True)
 class Examples:
-    """Each example's clip (a row of the split's table) and span. Without a span, it is the whole clip."""
+    """Each example's clip (a row of the split's table) and span. Without a span, it is the whole clip.
+
+    `repeat` numbers the times that one example is listed, from 0, and so gives each a key of its own.
+    """
 
     clip: np.ndarray
     start: np.ndarray | None = None
     stop: np.ndarray | None = None
+    repeat: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.clip)
@@ -70,11 +79,11 @@ class Examples:
         def taken(column: np.ndarray | None) -> Any:
             return None if column is None else column[numbers].astype(np.int64)
 
-        return Examples(taken(self.clip), taken(self.start), taken(self.stop))
+        return Examples(taken(self.clip), taken(self.start), taken(self.stop), taken(self.repeat))
 
 
 class Recipe(Protocol):
-    """May also have `shapes`, for `bucket=True`, and `tokens`, for `max_tokens`. See docs/extending.md."""
+    """May also have `shapes` for `bucket=True`, `tokens` for `max_tokens`, and `check_batch_size`."""
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         """The examples that these rows of the split give."""
@@ -86,7 +95,7 @@ class Recipe(Protocol):
 def _added_keys(plan: Mapping[str, Any]) -> list[str]:
     """The names of the masks and lengths that the plan's fields ask for."""
     fields = [value for value in plan.values() if isinstance(value, Field)]
-    return [key for field in fields for key in (field.mask, field.length) if key]
+    return [key for field in fields for key in (field.mask, field.length, *field.masks) if key]
 
 
 def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,14 +105,16 @@ def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> dict
 
 def with_batch_keys(plan: dict[str, Any], keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
     """A recipe's plan with the keys that every batch has. Those of its own that clash gain an underscore."""
+    ours = {"__key__": keys, **dict.fromkeys(plan.pop(ID_KEYS, ["clip"]), clips), "__filler__": filler}
     names = [*plan, *_added_keys(plan)]
-    if any(name in BATCH_KEYS for name in names):
-        renamed = {name: free for free, name in beside(BATCH_KEYS, {name: name for name in names}).items()}
+    if any(name in ours for name in names):
+        renamed = {name: free for free, name in beside(ours, {name: name for name in names}).items()}
         plan = {renamed[name]: _with_added_keys(value, renamed) for name, value in plan.items()}
-    return plan | {"__key__": keys, "clip": clips, "__filler__": filler}
+    return plan | ours
 
 
 def _with_added_keys(value: Any, renamed: Mapping[Any, str]) -> Any:
     if not isinstance(value, Field):
         return value
-    return replace(value, mask=renamed.get(value.mask), length=renamed.get(value.length))
+    masks = {renamed[key]: axis for key, axis in value.masks.items()}
+    return replace(value, mask=renamed.get(value.mask), masks=masks, length=renamed.get(value.length))

@@ -1,13 +1,25 @@
-"""Small steps that several recipes share."""
+"""Small steps that recipes are made of. Those in `__all__` are for users' recipes too; see docs/extending.md."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from loaders.order.draws import Draws
-from loaders.recipes.base import Examples
+from loaders.planning.field import Field
+from loaders.recipes.base import Examples, Index
 from wds_tools.dataset.table import Table
+from wds_tools.errors import DataError
+from wds_tools.format.files import SHARED
 from wds_tools.format.tensors import TensorType
+from wds_tools.units import require_integer, some
+
+__all__ = ["column", "dropped", "joined_rows", "padded", "patch_tokens", "reference_steps", "shape_codes"]
+
+REFERENCES = ("first", "random", "before")
+_NUMBERS = {"int": np.int64, "uint": np.uint64, "float": np.float64, "bool": np.bool_}
 
 
 def window_counts(steps: np.ndarray, length: int, stride: int) -> np.ndarray:
@@ -29,7 +41,7 @@ def time_axis(table: Table, tensor: str, rows: np.ndarray) -> int:
     return max(int(axes[first_timed]), 0)
 
 
-def shape_codes(table: Table, tensor: str, rows: np.ndarray, *, padded: bool) -> list[np.ndarray]:
+def shape_codes(table: Table, tensor: str, rows: np.ndarray, *, padded: bool = False) -> list[np.ndarray]:
     """Arrays that are all equal for two clips if their tensors stack. `padded` frees the time axis, or else axis 0."""
     axis = time_axis(table, tensor, rows)
     codes: dict[Any, int] = {}
@@ -55,3 +67,117 @@ def chosen(draw: Draws, name: str, drawn: np.ndarray, limits: Any) -> np.ndarray
     if not 0 <= value < np.min(limits):
         raise ValueError(f"{name} must be from 0 to {np.min(limits) - 1} for this clip, got {value}")
     return np.full(len(drawn), int(value))
+
+
+def type_codes(table: Table, tensor: str, rows: np.ndarray, *, free_axes: slice = slice(0)) -> np.ndarray:
+    """Equal for two clips if their untimed tensors have the same dtype and shape, apart from `free_axes`."""
+    codes: dict[Any, int] = {}
+
+    def code(tensor_type: TensorType | None) -> int:
+        if not tensor_type:
+            return -1
+        shape = list(tensor_type.shape)
+        del shape[free_axes]
+        return codes.setdefault((tensor_type.dtype, len(tensor_type.shape), *shape), len(codes))
+
+    return table.over_types(tensor, code, rows)
+
+
+def repeated(clips: np.ndarray, counts: np.ndarray) -> Examples:
+    """Each clip as often as `counts` says, each time with a key of its own."""
+    listed_before = np.cumsum(counts) - counts
+    return Examples(clips.repeat(counts), repeat=np.arange(counts.sum()) - listed_before.repeat(counts))
+
+
+def column(table: Table, name: str, rows: np.ndarray) -> np.ndarray | list[Any]:
+    """Metadata for a batch: numbers as an array, and anything else as a list.
+
+    A column of numbers that has nulls anywhere is float64 in every batch, with NaN for them.
+    """
+    values = table.values(name, rows)
+    dtype = _NUMBERS.get(str(table.info.columns[name]))
+    if dtype is None:
+        return values
+    return np.array(values, np.float64 if table.has_nulls(name) else dtype)
+
+
+def padded(field: Field, length: int | None, mask: str) -> Field:
+    """The field with its first axis padded or cut to `length`, or to the batch's longest, and a bool `mask` for it."""
+    return replace(field, pad_to={**field.pad_to, 0: length}, masks={**field.masks, mask: 0})
+
+
+def dropped(draw: Draws, name: str, rate: float) -> np.ndarray:
+    """True for each example with probability `rate`, unless `fetch` was given `name`. Pass it as a Field's `blank`."""
+    drawn, given = draw.uniform(name) < rate, draw.given(name)
+    return drawn if given is None else np.full(len(drawn), bool(given))
+
+
+def joined_table(index: Index, column_name: str) -> Table:
+    references = index.table.info.references
+    if column_name not in references:
+        raise ValueError(
+            f"{column_name!r} cannot be joined. The columns that refer to a shared table are: "
+            f"{some(list(references)) or 'none'}. DatasetWriter declares them with references=."
+        )
+    return index.shared(references[column_name].removeprefix(SHARED))
+
+
+def joined_rows(
+    index: Index, column_name: str, clips: np.ndarray, draw: Draws, null: int | None = None
+) -> tuple[Table, np.ndarray]:
+    """The shared table that a column refers to, and each clip's row there. From a list of rows, one is drawn.
+
+    A clip that refers to none gets the row `null`.
+    """
+    table, values = joined_table(index, column_name), index.table.values(column_name, clips)
+    if isinstance(index.table.info.columns[column_name], list):
+        counts = np.array([len(rows or ()) for rows in values])
+        picks = draw.below(column_name, counts).tolist()
+        values = [rows[pick] if rows else None for rows, pick in zip(values, picks, strict=True)]
+    if None in values and null is None:
+        clip = index.table.ids(clips)[values.index(None)]
+        raise DataError(f"Clip {clip} has no {column_name}. Name a row to use instead with null=, or use where.")
+    rows = np.array([null if row is None else row for row in values], np.int64)
+    return table, chosen(draw, column_name, rows, len(table))
+
+
+def reference_steps(kind: str, steps: np.ndarray, start: np.ndarray, draw: Draws) -> np.ndarray:
+    """A step of each clip: its "first", a "random" one, or one at or "before" its window's `start`."""
+    counts = {"first": np.ones_like(steps), "random": steps, "before": start + 1}[kind]
+    return chosen(draw, "reference_start", draw.below("reference_start", counts), steps)
+
+
+def checked_patch(patch: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(patch, Sequence) or not patch:
+        raise ValueError(
+            f"patch needs a size for each of the main tensor's last axes, such as (1, 2, 2), got {patch!r}"
+        )
+    for size in patch:
+        require_integer("each size in patch", size, 1)
+    return tuple(map(int, patch))
+
+
+def patch_tokens(
+    table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int], steps: np.ndarray | None = None
+) -> np.ndarray:
+    """The product of the tensor's last axes, each divided by its patch and rounded up.
+
+    `steps` is the length of its time axis, if that is not the whole clip's.
+    """
+    ranks = table.over_types(tensor, lambda tensor_type: len(tensor_type.shape) if tensor_type else 0, rows)
+    if ranks.min() < len(patch):
+        clip = table.ids(rows[[ranks.argmin()]])[0]
+        raise ValueError(
+            f"patch={tuple(patch)} has {len(patch)} sizes, but {tensor} of clip {clip} has {ranks.min()} axes."
+        )
+    time_axes = table.over_time(lambda time: time[tensor].axis if tensor in time else -1, rows)
+    tokens = np.ones(len(rows), np.int64)
+    for axis, size in enumerate(patch, -len(patch)):
+        lengths = table.over_types(tensor, partial(_length_along, axis), rows)
+        whole = table.lengths(tensor, rows) if steps is None else steps
+        tokens *= -(-np.where(time_axes == ranks + axis, whole, lengths) // size)
+    return tokens
+
+
+def _length_along(axis: int, tensor_type: TensorType | None) -> int:
+    return tensor_type.shape[axis] if tensor_type and len(tensor_type.shape) >= -axis else 0

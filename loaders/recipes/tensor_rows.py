@@ -10,12 +10,13 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import shape_codes, time_axis
+from loaders.recipes.parts import checked_patch, patch_tokens, shape_codes, time_axis
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.names import beside
 from wds_tools.units import require_fraction, require_integer, some
 
+_LATENT = "vae_latent"
 _TEXT = "text_embedding"
 _SECOND_TEXT = "text_embedding_2"
 _MASKS = {_TEXT: "text_attention_mask", _SECOND_TEXT: "text_attention_mask_2"}
@@ -38,12 +39,15 @@ class TensorRows:
     cfg_rate: float = 0.0
     columns: Sequence[str] | None = None
     pad: Sequence[str] = ()
+    patch: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for option in ("text_length", "max_text_length"):
             if getattr(self, option) is not None:
                 require_integer(option, getattr(self, option), 1)
         require_fraction("cfg_rate", self.cfg_rate)
+        if self.patch is not None:
+            object.__setattr__(self, "patch", checked_patch(self.patch))
         for option in ("columns", "pad"):
             names = getattr(self, option)
             if names is not None:
@@ -58,6 +62,8 @@ class TensorRows:
         for name in (*self._names(table), *self.pad):
             table.stored(name)  # refuses a name that the table lacks
         texts = [name for name in _MASKS if name in self._names(table)]
+        if self.patch:
+            patch_tokens(table, _LATENT, clips[:1], self.patch)  # refuses what does not fit
         if self.cfg_rate:
             self._require_text(table, texts)
         if self.max_text_length:
@@ -91,8 +97,10 @@ class TensorRows:
         return codes
 
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        if self.patch:
+            return patch_tokens(index.table, _LATENT, examples.clip, self.patch)
         if not self.pad:
-            raise ValueError("max_tokens counts along the tensors named in TensorRows(pad=...). Name at least one.")
+            raise ValueError("max_tokens counts by TensorRows(patch=...), or along the tensors in pad=[...]. Give one.")
         return np.max([index.table.lengths(name, examples.clip) for name in self.pad], axis=0)
 
     def _dropped(self, count: int, draw: Draws) -> np.ndarray:

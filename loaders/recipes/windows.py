@@ -1,103 +1,276 @@
-"""Windows along time, for any dataset that has a time axis."""
+"""The general recipe: windows along time, with padding, shared rows, a reference step and dropout as needed."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from loaders.order.draws import Draws
-from loaders.planning.dtypes import pad_bits, torch_dtype
-from loaders.planning.field import Field
+from loaders.planning.dtypes import CARRIERS, pad_bits, torch_dtype
+from loaders.planning.field import Built, Field
+from loaders.recipes import parts
 from loaders.recipes.base import WINDOW, Examples, Index, with_stored_tensors
-from loaders.recipes.parts import chosen, every_window, shape_codes, window_counts
+from loaders.recipes.joins import Join
 from wds_tools.dataset.table import Table
-from wds_tools.units import require_integer
+from wds_tools.names import beside
+from wds_tools.units import require_fraction, require_integer, some
 
 
 @dataclass(frozen=True)
 class Windows:
-    """`length` steps of the main tensor, and the same stretch of time from the others. None takes whole clips."""
+    """`length` steps of the main tensor, and the same stretch of time from the others. None takes whole clips.
+
+    docs/layouts.md explains the keywords.
+    """
 
     length: int | None = None
     stride: int = 1
     random_start: bool = True
     pad_value: float = 0
+    _: KW_ONLY
+    tensors: Sequence[str] | None = None
+    columns: Sequence[str] = ()
+    step: int = 1
+    pad: Mapping[str, int | None] | None = None
+    join: Sequence[str] = ()
+    reference: str | None = None
+    dropout: Mapping[str, float] | None = None
+    null: Mapping[str, int] | None = None
+    patch: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.length is not None:
             require_integer("length", self.length, 1)
         require_integer("stride", self.stride, 1)
+        require_integer("step", self.step, 1)
+        if self.reference not in (None, *parts.REFERENCES):
+            raise ValueError(f"reference must be one of {', '.join(parts.REFERENCES)}, got {self.reference!r}")
+        for option in ("tensors", "columns", "join"):
+            if (names := getattr(self, option)) is not None:
+                object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+        for option, example in (("pad", 512), ("dropout", 0.1), ("null", 0)):
+            if not isinstance(getattr(self, option) or {}, Mapping):
+                raise ValueError(f'{option} must look like {{"text": {example}}}, got {getattr(self, option)!r}')
+        for name, length in (self.pad or {}).items():
+            require_integer(f"pad[{name!r}]", 1 if length is None else length, 1)
+        for name, rate in (self.dropout or {}).items():
+            require_fraction(f"dropout[{name!r}]", rate)
+        for name, row in (self.null or {}).items():
+            require_integer(f"null[{name!r}]", row, 0)
+        if self.patch is not None:
+            object.__setattr__(self, "patch", parts.checked_patch(self.patch))
+
+    @property
+    def _covered(self) -> int | None:
+        """How many of a clip's steps a window reaches over."""
+        return None if self.length is None else (self.length - 1) * self.step + 1
 
     def _counts(self, steps: np.ndarray) -> np.ndarray:
         """How many starts each clip has. A clip that is too short has one, and is padded."""
-        if self.length is None:
+        if self._covered is None:
             return np.ones_like(steps)
-        return np.maximum(window_counts(steps, self.length, self.stride), 1)
+        return np.maximum(parts.window_counts(steps, self._covered, self.stride), 1)
+
+    def _joins(self, index: Index) -> list[Join]:
+        return [Join(index, column, (self.null or {}).get(column)) for column in self.join]
+
+    def _chosen(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.tensors is None or name in self.tensors]
+
+    def _joined_tensors(self, join: Join) -> dict[str, str]:
+        """A join of which nothing is named would be pointless, so it is read whole."""
+        tensors = join.tensors()
+        is_narrowed = self._chosen(tensors) or not join.columns().keys().isdisjoint(self.columns)
+        return {name: tensors[name] for name in self._chosen(tensors)} if is_narrowed else tensors
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
-        if self.length is None:
-            return Examples(clips)
+        """What can be refused is refused now, on every rank, and not hours into an epoch on one of them."""
         table = index.table
-        timed_tensors = table.over_time(len, clips)
-        if not timed_tensors.all():
-            clip = table.ids(clips[[timed_tensors.argmin()]])[0]
-            raise ValueError(f"Clip {clip} has no time axis to take a window from. Convert it with --time-axis.")
+        self._check_names(index)
+        for join in self._joins(index):
+            join.check(clips)
+        if self.patch:
+            parts.patch_tokens(table, self._main(table, clips), clips, self.patch)
+        if self.length or self.reference or self.step > 1:
+            timed_tensors = table.over_time(len, clips)
+            if not timed_tensors.all():
+                clip = table.ids(clips[[timed_tensors.argmin()]])[0]
+                raise ValueError(f"Clip {clip} has no time axis to take a window from. Convert it with --time-axis.")
+        if self._covered is None:
+            return Examples(clips)
         steps = table.steps(clips)
         if self.pad_value != 0:
-            self._check_pad_value(table, clips[steps < self.length])
+            self._check_pad_value(table, clips[steps < self._covered])
         if self.random_start:
             return Examples(clips)
-        return every_window(clips, self._counts(steps), self.length, self.stride)
+        return parts.every_window(clips, self._counts(steps), self._covered, self.stride)
+
+    def _check_names(self, index: Index) -> None:
+        table, joins = index.table, self._joins(index)
+        stored = [*table.tensors, *(name for join in joins for name in join.tensors())]
+        read = [*self._chosen(table.tensors), *(name for join in joins for name in self._joined_tensors(join))]
+        columns = [*table.info.columns, *(name for join in joins for name in join.columns())]
+        for option, known in (
+            ("tensors", stored),
+            ("columns", columns),
+            ("pad", read),
+            ("dropout", [*read, *self.join]),
+            ("null", list(self.join)),
+        ):
+            if unknown := [name for name in getattr(self, option) or () if name not in known]:
+                raise ValueError(
+                    f"{option} names {unknown[0]!r}, but can only name: {some(known, 40) or 'nothing here'}."
+                )
 
     def _check_pad_value(self, table: Table, short_clips: np.ndarray) -> None:
-        """Their main tensor is sure to be padded, so a bad value is refused now and not hours into an epoch."""
+        """Their main tensor is sure to be padded."""
         if not len(short_clips):
             return
         main = next(iter(table.time_axes(short_clips)))
         types, _ = table.stored(main).types.distinct(table.holder(main).first[short_clips])
-        for tensor_type in filter(None, types):
+        for tensor_type in filter(None, types if self._chosen([main]) else ()):
             pad_bits(self.pad_value, torch_dtype(tensor_type.dtype), main)
 
+    def _main(self, table: Table, clips: np.ndarray) -> str:
+        """Without a time axis, it is the first that `tensors` names, or else the one with the most axes."""
+        named = [name for name in self.tensors or () if name in table.tensors]
+        if main := next(iter([*table.time_axes(clips), *named]), None):
+            return main
+
+        def axes_and_size(name: str) -> tuple[int, int]:
+            (tensor_type,), _ = table.stored(name).types.distinct(table.holder(name).first[:1])
+            return (len(tensor_type.shape), tensor_type.size) if tensor_type else (0, 0)
+
+        return max(table.tensors, key=axes_and_size)
+
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
-        table = index.table
+        table, clips, pad = index.table, examples.clip, self.pad or {}
+        timed = table.time_axes(clips)
+        names = self._chosen(table.tensors)
         codes = []
-        for name in table.tensors:
-            is_timed = table.over_time(lambda time, name=name: name in time, examples.clip)  # type: ignore[misc]
-            codes += shape_codes(table, name, examples.clip, padded=bool(is_timed.any()))
+        if self.reference and (main := self._main(table, clips)) not in names:
+            codes += parts.shape_codes(table, main, clips, padded=True)
+        for name in names:
+            if name not in pad:
+                codes += parts.shape_codes(table, name, clips, padded=name in timed)
+            else:
+                codes.append(parts.type_codes(table, name, clips, free_axes=_with_axis_0(timed, name)))
+        for join in self._joins(index):
+            may_be_null = bool((self.dropout or {}).get(join.column))
+            for name, tensor in self._joined_tensors(join).items():
+                codes.append(join.shape_codes(tensor, clips, is_padded=name in pad, may_be_null=may_be_null))
         return codes
 
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
-        if self.length is None:
-            return index.table.steps(examples.clip)
-        return np.full(len(examples), self.length)
+        table, clips = index.table, examples.clip
+        steps = -(-table.steps(clips) // self.step) if self.length is None else np.full(len(clips), self.length)
+        if self.patch:
+            return parts.patch_tokens(table, self._main(table, clips), clips, self.patch, steps)
+        return steps
 
     def _window(self, table: Table, examples: Examples, draw: Draws) -> tuple[np.ndarray, np.ndarray]:
-        steps = table.steps(examples.clip)
+        steps, covered = table.steps(examples.clip), self._covered
         start = examples.starts()
-        if self.random_start and self.length:
+        if self.random_start and covered:
             start = draw.below("start", self._counts(steps)) * self.stride
-        last_start = np.maximum(steps - (self.length or 1), 0)
-        start = chosen(draw, "start", start, last_start + 1)
-        return start, start + self.length if self.length else steps
+        last_start = np.maximum(steps - (covered or 1), 0)
+        start = parts.chosen(draw, "start", start, last_start + 1)
+        return start, start + covered if covered else steps
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         start, stop = self._window(table, examples, draw)
-        tensors = {name: Field(table, clips, name) for name in table.tensors if any(table.has(name, clips))}
+        fields = {
+            name: Field(table, clips, name) for name in self._chosen(table.tensors) if any(table.has(name, clips))
+        }
+        columns = {name: parts.column(table, name, clips) for name in self.columns if name in table.info.columns}
         own: dict[str, Any] = {"meta": table.meta(clips)}
+        drops = {name: parts.dropped(draw, f"{name}_dropped", rate) for name, rate in (self.dropout or {}).items()}
+        own |= {f"{name}_dropped": is_dropped for name, is_dropped in drops.items()}
+
         time_axes = table.time_axes(clips)
-        for name, time in time_axes.items():
-            field = tensors[name]
-            field.start = start
-            field.stop = stop
-            field.pad_value = self.pad_value
-            is_main = name == next(iter(time_axes))
-            if is_main:
-                field.pad_to = {time.axis: self.length}
-                field.mask = "mask"
-            else:
-                field.pad_to = {time.axis: None}
-                field.length = f"{name}_length"
+        for number, (name, time) in enumerate(time_axes.items()):
+            if name in fields:
+                fields[name] = self._timed(fields[name], time.axis, start, stop, is_main=not number)
         if time_axes:
             own |= {"start": start, WINDOW: (start, stop)}
-        return with_stored_tensors(own, tensors)
+        if self.reference:
+            steps = parts.reference_steps(self.reference, table.steps(clips), start, draw)
+            own["reference"] = Field(table, clips, next(iter(time_axes)), start=steps, stop=steps + 1)
+            own["reference_start"] = steps
+        for join in self._joins(index):
+            joined_fields, joined_columns = self._joined(join, clips, draw, drops)
+            fields |= beside(fields, joined_fields)
+            columns |= joined_columns
+
+        for name, length in (self.pad or {}).items():
+            if name in fields:
+                fields[name] = parts.padded(fields[name], length, f"{name}_mask")
+        tensors = _with_drops(fields, drops)
+        return with_stored_tensors(own, tensors | beside(tensors, columns))
+
+    def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
+        field.start, field.stop, field.pad_value = start, stop, self.pad_value
+        if is_main:
+            field.step = self.step
+            field.pad_to = {axis: self.length}
+            field.masks = {"mask": axis}
+        else:
+            field.pad_to = {axis: None}
+            field.length = f"{field.tensor}_length"
+        return field
+
+    def _joined(
+        self, join: Join, clips: np.ndarray, draw: Draws, drops: dict[str, np.ndarray]
+    ) -> tuple[dict[str, Field], dict[str, Any]]:
+        """The row's tensors and metadata. If it is to be dropped and has no null row, its tensors join `drops`."""
+        table, rows = parts.joined_rows(join.index, join.column, clips, draw, join.null)
+        is_dropped = drops.pop(join.column, np.zeros(len(rows), bool))
+        if join.null is not None:
+            rows = np.where(is_dropped, join.null, rows)
+        tensors = self._joined_tensors(join)
+        fields = {name: Field(table, rows, tensor) for name, tensor in tensors.items() if any(table.has(tensor, rows))}
+        columns = {name: parts.column(table, column, rows) for name, column in join.columns().items()}
+        if join.null is None and join.column in (self.dropout or {}):
+            drops |= {name: is_dropped | drops.get(name, False) for name in fields}
+            columns = {name: _blanked(values, is_dropped) for name, values in columns.items()}
+        return fields, columns
+
+
+def _with_axis_0(timed: Mapping[str, Any], name: str) -> slice:
+    """The first axis and any time axis."""
+    axis = timed[name].axis if name in timed else 0
+    return slice(0, axis + 1, max(axis, 1))
+
+
+def _blanked(values: np.ndarray | list[Any], is_dropped: np.ndarray) -> np.ndarray | list[Any]:
+    if isinstance(values, np.ndarray):
+        return np.where(is_dropped, values.dtype.type(0), values)
+    pairs = zip(values, is_dropped.tolist(), strict=True)
+    return [("" if isinstance(value, str) else None) if drops else value for value, drops in pairs]
+
+
+def _with_drops(fields: dict[str, Field], drops: dict[str, np.ndarray]) -> dict[str, Any]:
+    """A dropped tensor is not read. Its mask is false, whether it is the stored NAME_mask or one that is added."""
+    tensors: dict[str, Any] = dict(fields)
+    for name, is_dropped in drops.items():
+        mask = f"{name}_mask"
+        if mask in fields and mask not in drops:
+            tensors[mask] = replace(fields[mask], blank=is_dropped, pad_value=0)
+        if name not in fields:
+            continue
+        field = tensors[name] = replace(fields[name], blank=is_dropped)
+        if mask not in fields and not field.masks and not name.endswith("_mask"):
+            field.masks = {mask: next(iter(field.pad_to), 0)}
+        if field.pad_value != 0:
+            tensors[name] = Built((is_dropped, field), _zeroed)
+    return tensors
+
+
+def _zeroed(pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    is_dropped, tensor = pair
+    bits = tensor.view(CARRIERS.get(tensor.dtype.itemsize, tensor.dtype))
+    bits.masked_fill_(is_dropped.view(-1, *[1] * (tensor.ndim - 1)), 0)
+    return tensor

@@ -18,6 +18,8 @@ from wds_tools.format.keys import make_key, stem_of
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.units import counted
 
+REPEAT_MARK = "#"  # no stem has it
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -47,6 +49,8 @@ class Catalog:
         self._is_adopted = dataset.layout == ADOPTED
         self._orders: dict[int, Order] = {}
 
+        if hasattr(settings.recipe, "check_batch_size"):
+            settings.recipe.check_batch_size(settings.batch_size)
         clips = select_clips(self.index.table, settings.where)
         self.examples = settings.recipe.examples(self.index, clips) if len(clips) else Examples(clips)
         self._repeats = repeat_numbers(self.examples.columns())
@@ -95,6 +99,13 @@ class Catalog:
         return ValueError(f"An epoch of {self.settings.split} would have no batches. It has {examples}: {why}.")
 
     def keys(self, examples: Examples) -> list[str]:
+        keys = self._span_keys(examples)
+        if examples.repeat is None:
+            return keys
+        repeats = examples.repeat.tolist()
+        return [f"{key}{REPEAT_MARK}{repeat}" if repeat else key for key, repeat in zip(keys, repeats, strict=True)]
+
+    def _span_keys(self, examples: Examples) -> list[str]:
         table = self.index.table
         stored_keys = table.keys(examples.clip)
         are_whole_samples = table.has_whole_clips and examples.start is None and examples.stop is None
@@ -116,7 +127,8 @@ class Catalog:
 
     def plan_chosen(self, example: Examples, epoch: int, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
         """The plan for `fetch`, whose caller has `given` some of the draws."""
-        draws = Draws(self.settings.seed, epoch, self.index.table.written_rows(example.clip), example.starts(), given)
+        rows = self.index.table.written_rows(example.clip)
+        draws = Draws(self.settings.seed, epoch, rows, example.starts(), given, example.repeat)
         plan = dict(recipe.plan(self.index, example, draws))
         if draws.unused:
             name = min(draws.unused)

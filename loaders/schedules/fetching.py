@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from loaders.recipes.base import Examples
-from loaders.schedules.catalog import Catalog
+from loaders.schedules.catalog import REPEAT_MARK, Catalog
 from wds_tools.dataset.table import Table
 from wds_tools.format.keys import split_key, stem_of
 from wds_tools.units import some
@@ -32,7 +32,7 @@ def _row_with_id(table: Table, clip: str) -> int | None:
 
 def _row_with_key(table: Table, key: str) -> int:
     """The clip that the key's stem belongs to, whatever its span."""
-    if parts := split_key(key):
+    if parts := split_key(key.partition(REPEAT_MARK)[0]):
         stem = parts[0]
         for row in table.rows_where("key", lambda keys: pc.starts_with(keys, f"{stem}__000000-")):
             if stem_of(table.keys([row])[0]) == stem:

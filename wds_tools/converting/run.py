@@ -10,7 +10,7 @@ from wds_tools.converting.conversion import Conversion, Settings
 from wds_tools.dataset.opened import Dataset, no_dataset, open_dataset
 from wds_tools.format.manifest import CUSTOM
 from wds_tools.processes import usable_cores
-from wds_tools.sources import detect, find_source, make_source, recorded_options
+from wds_tools.sources import find_source, make_source, recorded_options
 from wds_tools.sources.base import Layout, Source
 from wds_tools.sources.precedent import Precedent
 from wds_tools.storage import Location, StorageOptions, Store, open_store
@@ -43,16 +43,13 @@ def open_source(
         if options or layout:
             raise ValueError(f"A source object takes no layout or options, but got {layout or min(options)}.")
         return source, []
-    path, notes = find_source(source, storage_options), []
-    existing = dataset.manifest if dataset else None
-    layout = layout or (existing.layout if existing and existing.layout != CUSTOM else None)
-    if layout is None:
-        layout, evidence = detect(path, options, storage_options)
-        notes.append(f"The layout is {layout}, going by {evidence}.")
-    if existing:
-        options = recorded_options(path, layout, existing.options, existing.inputs) | options
-    precedent = Precedent.of(dataset) if dataset else None
-    return make_source(path, layout, options, storage_options, precedent), notes
+    path = find_source(source, storage_options)
+    if not dataset:
+        return make_source(path, layout, options, storage_options)
+    if layout is None and dataset.layout != CUSTOM:
+        layout = dataset.layout
+    options = recorded_options(path, layout or "", dataset.manifest, storage_options) | options
+    return make_source(path, layout, options, storage_options, Precedent.of(dataset))
 
 
 def convert(

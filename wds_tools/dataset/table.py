@@ -91,6 +91,7 @@ class Table:
     def __init__(self, name: str, info: TableInfo, index: Any) -> None:
         self.name, self.info, self.index = name, info, index
         self._arrays: dict[str, Any] = {}
+        self._has_nulls: dict[str, bool] = {}
         self._getters: dict[str, Callable[[int], Any]] = {}
         self.tensors = tensor_names(index.schema)
         self.start, self.stop, self.shard = (numbers(self.array(each)) for each in ("start", "stop", "shard"))
@@ -240,6 +241,12 @@ class Table:
         """One metadata column, as Python values."""
         values = self._values(self._meta_column(name), rows)
         return [each and json.loads(each) for each in values] if self.info.columns[name] == "json" else values
+
+    def has_nulls(self, name: str) -> bool:
+        """Whether any clip lacks a value in this metadata column."""
+        if name not in self._has_nulls:
+            self._has_nulls[name] = bool(self.column(name, np.arange(len(self))).null_count)
+        return self._has_nulls[name]
 
     def _meta_column(self, name: str) -> str:
         if name not in self.info.columns:

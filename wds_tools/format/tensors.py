@@ -119,6 +119,14 @@ class RawTensor:
         raise DataError(f"{kind} cannot be stored as a tensor. Give a dense tensor or array of a safetensors dtype.")
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bits.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.bits.nbytes
+
+    @property
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.bits.shape)
 

@@ -96,6 +96,11 @@ def _saved_by_sharing(dataset: Dataset) -> int:
 def dataset_facts(dataset: Dataset) -> Facts:
     tables = {name: _table_facts(dataset.table(name)) for name in dataset.table_names}
     location, split = dataset.store.url, dataset.splits[0]
+    lines = LAYOUTS[dataset.layout].trainer_lines(dataset, split) if dataset.layout in LAYOUTS else None
+    lines = lines or (
+        f"dataset = loaders.ShardDataset({location!r}, split={split!r}, batch_size=1)\n"
+        "for batch in loaders.Loader(dataset, num_workers=2):\n    print(list(batch))"
+    )
     return {
         "location": location,
         "layout": dataset.layout,
@@ -109,8 +114,7 @@ def dataset_facts(dataset: Dataset) -> Facts:
         "splits": {name: facts for name, facts in tables.items() if not name.startswith(SHARED)},
         "shared": {name.removeprefix(SHARED): facts for name, facts in tables.items() if name.startswith(SHARED)},
         "saved_by_sharing": _saved_by_sharing(dataset),
-        "snippet": f"import loaders\n\ndataset = loaders.ShardDataset({location!r}, split={split!r}, batch_size=1)\n"
-        "for batch in loaders.Loader(dataset, num_workers=2):\n    print(list(batch))",
+        "snippet": f"import loaders\n\n{lines}",
     }
 
 

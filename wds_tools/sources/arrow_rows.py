@@ -14,7 +14,7 @@ from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles, RowGroup, is_lan
 from wds_tools.sources.arrow.paths import first_release_split, partition_columns, split_of
 from wds_tools.sources.arrow.values import is_decimal, python_rows
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.safetensors_folder import TIME_AXIS_OPTION, check_timed_names
+from wds_tools.sources.sidecars import TIME_AXIS_OPTION, check_timed_names
 from wds_tools.units import counted, some
 
 _BATCH_BYTES = 32 << 20
@@ -43,6 +43,9 @@ class _Columns:
         return [(row[f"{name}_shape"], row.get(f"{name}_dtype", "float32")) for name in self.triplets]
 
 
+_TENSOR_FILES = (".safetensors", ".npy", ".npz", ".pt", ".pth")
+
+
 @dataclass
 class _Findings:
     """What a scan learns from all files together."""
@@ -58,7 +61,7 @@ class ArrowRows(Layout):
     layout = "arrow-rows"
     looks_for = f"files that end in {', '.join(SUFFIXES)}, or a Lance dataset"
     distinctive = False
-    reads_stores = True
+    needs_listing = False
 
     time_axis: TimeOption = option(*TIME_AXIS_OPTION, repeated=True)
     metadata: Sequence[str] = option((), "COLUMN", "keep this list column as metadata, not a tensor", repeated=True)
@@ -74,7 +77,7 @@ class ArrowRows(Layout):
     def evidence(self) -> str | None:
         listing = self._files.listing()
         paths = [*listing.stamps, *listing.leftovers]  # a single file is listed whatever its name
-        return next((path for path in paths if not path.endswith(".safetensors")), None)
+        return next((path for path in paths if not path.endswith(_TENSOR_FILES)), None)
 
     def earlier_table(self, entry: Entry) -> str:
         path, _ = entry.group  # type: ignore[misc]

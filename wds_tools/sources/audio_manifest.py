@@ -1,7 +1,6 @@
 """The audio-manifest layout: JSON Lines that pair audio with text."""
 
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from wds_tools.sources.audio.recordings import MAX_SECONDS, Recording, SegmentCu
 from wds_tools.sources.audio.wav import inline_audio
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.csv_files import column_name
-from wds_tools.sources.files import find, stamp_of
+from wds_tools.sources.files import SourcePath, find, relative_name, size_and_stamp
 from wds_tools.sources.json_files import Record
 
 REFERENCES = "shared/references"
@@ -35,15 +34,15 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True} | dict.fromkeys(
 
 class _Place(NamedTuple):
     table: str
-    manifest: Path
-    folders: list[Path]  # where a relative path is tried
-    root: Path
+    manifest: SourcePath
+    folders: list[SourcePath]  # where a relative path is tried
+    root: SourcePath
 
 
 class _InLine(NamedTuple):
     """Audio inside a manifest's line. The plan keeps its place, not its bytes."""
 
-    manifest: Path
+    manifest: SourcePath
     offset: int
     key: str
 
@@ -51,7 +50,7 @@ class _InLine(NamedTuple):
 class _Audio(NamedTuple):
     """An entry's `ref`."""
 
-    held: Path | _InLine | bytes
+    held: SourcePath | _InLine | bytes
     recording: Recording
     segment: range | None = None
 
@@ -66,6 +65,8 @@ class _Line(NamedTuple):
 class AudioManifest(Layout):
     layout = "audio-manifest"
     looks_for = "SOURCE itself to be a .jsonl or .json file"
+    near_extensions = ("wav", "flac", "mp3", "ogg", "opus", "jsonl")
+    near_advice = "audio files or JSON Lines, but SOURCE must be the manifest itself, with audio and text on each line"
 
     val: str | None = option(None, "FILE", "the manifest of the val split", file=True)
     audio_root: str | None = option(None, "DIR", "where relative paths are tried first", file=True)
@@ -74,9 +75,9 @@ class AudioManifest(Layout):
     dataset_id_column: str = option("dataset_id", "KEY", "the key of the dataset id")
 
     def evidence(self) -> str | None:
-        path = Path(self.path)
+        path = self.root
         name = path.name.lower().removesuffix(".gz")  # so that the error can say what to do with it
-        return path.name if path.is_file() and name.endswith(_SUFFIXES) else None
+        return path.name if name.endswith(_SUFFIXES) and path.is_file() else None
 
     def scan(self) -> Iterator[Entry | DataError | str]:
         references: set[str] = set()
@@ -97,13 +98,15 @@ class AudioManifest(Layout):
         for table, manifest in (("train", self.path), ("val", self.val)):
             if manifest is None:
                 continue
-            runs = _runs(self.json.records(Path(manifest)))
-            scanned = map_processes(partial(self._scan_lines, table, Path(manifest)), runs, workers, in_order=True)
+            runs = _runs(self.json.records(self.files.at(manifest)))
+            scanned = map_processes(
+                partial(self._scan_lines, table, self.files.at(manifest)), runs, workers, in_order=True
+            )
             yield from chain.from_iterable(lines for _, lines in scanned)
 
-    def _scan_lines(self, table: str, manifest: Path, records: list[Record]) -> list[_Line | DataError]:
-        folders = [*map(Path, filter(None, [self.audio_root])), manifest.parent, Path.cwd()]
-        place = _Place(table, manifest, folders, Path(self.path).parent)
+    def _scan_lines(self, table: str, manifest: SourcePath, records: list[Record]) -> list[_Line | DataError]:
+        folders = [*map(self.files.at, filter(None, [self.audio_root])), manifest.parent, Path.cwd()]
+        place = _Place(table, manifest, folders, self.root.parent)
         return list(map_files(lambda record: attempt(record.origin, self._line, place, record), records))
 
     @cached_property
@@ -156,7 +159,7 @@ class AudioManifest(Layout):
     def _audio(self, table: str, place: _Place, record: Record, key: str) -> tuple[Entry, list[str]]:
         value = record.value[key]
         data = inline_audio(value) if isinstance(value, dict) else None
-        held: Path | _InLine | bytes
+        held: SourcePath | _InLine | bytes
         if data is not None:
             held = data if record.offset is None else _InLine(place.manifest, record.offset, key)
             recording = probe(data, trust_header=self.first_release_rules)
@@ -167,8 +170,8 @@ class AudioManifest(Layout):
             if not isinstance(text, str) or not text.strip():
                 raise DataError(f"{key} must be a path, or an object with path, bytes or array. Mend the line")
             held = find(text, place.folders)
-            shown, name = str(held), os.path.relpath(held, place.root)
-            stamp = f"{stamp_of(held.stat())} {name}"
+            shown, name = str(held), relative_name(held, place.root)
+            stamp = f"{size_and_stamp(held)[1]} {name}"
             recording = probe_once(held, stamp, self.first_release_rules)
         ref = _Audio(held, recording)
         entry = Entry(table=table, id=name, size=recording.size, ref=ref, origin=record.origin, stamp=stamp)

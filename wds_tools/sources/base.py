@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -10,6 +10,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
 from wds_tools.number_text import is_missing, number_column
+from wds_tools.sources.files import SourceFiles, SourcePath
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.precedent import Precedent
 from wds_tools.sources.text import TextReader
@@ -42,7 +43,7 @@ class Source(Protocol):
 
 
 def option(default: Any, metavar: str, about: str, parse: Callable[[str], Any] = str, **marks: bool) -> Any:
-    """A layout's option. Marks: `repeated`, and `file` for a location, which may differ between runs."""
+    """A layout's option. Marks: `repeated`; `switch`; and `file` for a location, which may differ between runs."""
     return field(default=default, metadata={"metavar": metavar, "about": about, "parse": parse, **marks})
 
 
@@ -54,15 +55,40 @@ class Layout(ABC):
     looks_for: ClassVar[str]
     # Known by its own file names, so it outranks layouts that are known by an extension.
     distinctive: ClassVar[bool] = True
-    reads_stores: ClassVar[bool] = False
+    needs_listing: ClassVar[bool] = True  # so that it cannot be read from a web server
+    telling_options: ClassVar[tuple[str, ...]] = ()  # those that `evidence` looks at
+    # For a source that no layout fits: files that suggest this one, and what it lacks if they are all there is.
+    near_extensions: ClassVar[tuple[str, ...]] = ()
+    near_advice: ClassVar[str] = ""
     scan_workers = 1  # processes that its scan may use; not an option, as it changes no result
 
     path: str
     storage_options: Mapping[str, Any] | None = None
     precedent: Precedent | None = None
+    listing: SourceFiles | None = None  # from detecting the layout
     # Misread as release 0.1 did, in order to recognise the clips that it stored. Nothing is ever written this way.
     first_release_rules: bool = False
     encoding: str | None = option(None, "NAME", "of text files that are not Unicode, such as cp1251 or shift_jis")
+
+    @cached_property
+    def files(self) -> SourceFiles:
+        return self.listing or SourceFiles(self.path, self.storage_options)
+
+    @property
+    def root(self) -> SourcePath:
+        return self.files.root
+
+    def prepare(self) -> None:  # noqa: B027
+        """Settle options that the files decide, before the manifest records them."""
+
+    def last_evidence(self) -> str | None:
+        """Like `evidence`, but asked only when no layout has any."""
+        return None
+
+    @staticmethod
+    def trainer_lines(dataset: Dataset, split: str) -> str | None:
+        """The lines that `inspect` suggests, if the usual ones do not suit this layout's trainers."""
+        return None
 
     @cached_property
     def text(self) -> TextReader:
@@ -107,3 +133,7 @@ class Layout(ABC):
 
     @abstractmethod
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]: ...
+
+
+def options_of(layout: type[Layout]) -> dict[str, Field[Any]]:
+    return {each.name: each for each in fields(layout) if each.metadata}

@@ -1,15 +1,43 @@
-"""Finding and opening a source's files."""
+"""Finding and opening a source's files, on a disk or on a store."""
 
+import io
 import mmap
 import os
 import unicodedata
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from wds_tools.errors import DataError
-from wds_tools.format.tensors import RawTensor, read_header
+from wds_tools.errors import DataError, MissingFileError
+from wds_tools.sources.remote_paths import Remote, RemotePath
+from wds_tools.storage import Location, StorageOptions, open_store
+from wds_tools.storage.base import StoreFile
+
+SourcePath = Path | RemotePath
+_REQUEST_BYTES = 64 << 10  # enough for most headers
+_LARGEST_FILE = 1 << 40
+
+
+class SourceFiles:
+    """A source's root. It is listed once, however many layouts look at it."""
+
+    def __init__(self, location: Location, options: StorageOptions) -> None:
+        self._options, self._remote = options, Remote(options)
+        self.root = self.at(location)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "names"}
+
+    def at(self, location: Location) -> SourcePath:
+        store = open_store(location, self._options)
+        return RemotePath(os.fspath(location).rstrip("/"), self._remote) if store.remote else Path(store.url)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The sorted relative path of every file under the root; none if that is a file."""
+        return sorted(walk(self.root)) if self.root.is_dir() else []
 
 
 def is_clutter(name: str, *, folder: bool = False) -> bool:
@@ -17,8 +45,16 @@ def is_clutter(name: str, *, folder: bool = False) -> bool:
     return name.startswith("." if folder else "._") or name.endswith(".tmp") or name == "__MACOSX"
 
 
-def walk(root: Path) -> Iterator[str]:
+def is_kept(path: str) -> bool:
+    *folders, name = path.split("/")
+    return not is_clutter(name) and not any(is_clutter(folder, folder=True) for folder in folders)
+
+
+def walk(root: SourcePath) -> Iterator[str]:
     """The relative path of every file under `root`. Links are followed, but no folder is entered twice."""
+    if isinstance(root, RemotePath):
+        yield from filter(is_kept, root.files_under())
+        return
     seen, waiting = set(), deque([""])
     while waiting:
         folder = waiting.popleft()
@@ -35,60 +71,71 @@ def walk(root: Path) -> Iterator[str]:
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(f"{folder}{entry.name}/")
 
 
-def matching(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(pattern) if not is_clutter(path.name))
+def matching(folder: SourcePath, pattern: str) -> list[SourcePath]:
+    return sorted((path for path in folder.glob(pattern) if not is_clutter(path.name)), key=_parts)
 
 
-def find(text: str, folders: Sequence[Path]) -> Path:
+def _parts(path: SourcePath) -> list[str]:
+    return str(path).split("/")
+
+
+def relative_name(path: SourcePath, folder: SourcePath) -> str:
+    """How to reach `path` from `folder`, which is its whole name if only one of them is on a store."""
+    return os.path.relpath(str(path), str(folder)) if type(path) is type(folder) else str(path)
+
+
+def find(text: str, folders: Sequence[SourcePath]) -> SourcePath:
     """The file that a manifest names, though it be spelled for Windows or with macOS's accents."""
     spellings = [text, *(unicodedata.normalize(form, text.strip().replace("\\", "/")) for form in ("NFC", "NFD"))]
     for folder in folders:
-        for spelling in spellings:
-            if os.path.isfile(path := folder / spelling):
+        for spelling in dict.fromkeys(spellings):
+            path = folder / spelling
+            if os.path.isfile(path) if isinstance(path, Path) else path.is_file():
                 return path
     where = "" if os.path.isabs(text) else f" in {' or '.join(dict.fromkeys(map(str, folders)))}"
     raise DataError(f"there is no file {text[:500]}{where}. Mend the path")
 
 
-def in_or_beside(root: Path, name: str) -> Path | None:
+def in_or_beside(root: SourcePath, name: str) -> SourcePath | None:
     return next((folder / name for folder in (root, root.parent) if (folder / name).exists()), None)
 
 
-def open_file(path: Path) -> BinaryIO:
+def _no_file(path: SourcePath) -> DataError:
+    return DataError(f"{path}: there is no such file. Restore it")
+
+
+def open_file(path: SourcePath) -> BinaryIO:
     try:
+        if isinstance(path, RemotePath):
+            return io.BufferedReader(StoreFile(*path.located(), path.size()), _REQUEST_BYTES)
         return open(path, "rb")
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise DataError(f"{path}: there is no such file. Restore it") from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, MissingFileError):
+        raise _no_file(path) from None
+
+
+def file_data(path: SourcePath) -> Any:
+    """A buffer of the whole file. On a disk it is mapped, so nothing is read until it is used."""
+    if isinstance(path, RemotePath):
+        store, name = path.located()
+        try:
+            return store.read(name, _LARGEST_FILE)
+        except MissingFileError:
+            raise _no_file(path) from None
+    with open_file(path) as file:
+        is_empty = not os.fstat(file.fileno()).st_size
+        return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def size_and_stamp(path: SourcePath) -> tuple[int, str]:
+    """The stamp is text that changes when the file does."""
+    try:
+        if isinstance(path, RemotePath):
+            return path.size(), path.stamp()
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError, MissingFileError):
+        raise _no_file(path) from None
+    return status.st_size, stamp_of(status)
 
 
 def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}@{status.st_mtime_ns}"
-
-
-class TensorFile:
-    """A safetensors file whose header agrees with its size."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with open_file(path) as file:
-            status = os.fstat(file.fileno())
-            try:
-                header = read_header(file.read, status.st_size)
-            except DataError as error:
-                raise DataError(f"{path}: {error}. Write or copy the file again") from None
-        self.size, self.stamp, self.metadata = status.st_size, stamp_of(status), header.metadata
-        self._places = header.tensors
-        self.shapes = {name: kind.shape for name, (kind, _) in header.tensors.items()}
-
-    def need(self, name: str, axes: int | None = None) -> tuple[int, ...]:
-        if name not in self.shapes:
-            raise DataError(f"{self.path}: there is no tensor {name}, only: {', '.join(self.shapes) or 'nothing'}")
-        if len(self.shapes[name]) < (axes or 0):
-            raise DataError(f"{self.path}: {name} has shape {list(self.shapes[name])}, but needs {axes} axes or more")
-        return self.shapes[name]
-
-    def tensors(self) -> dict[str, RawTensor]:
-        """Views of the mapped file: nothing is read until it is used."""
-        with open_file(self.path) as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return {name: RawTensor.from_buffer(data, kind, offset) for name, (kind, offset) in self._places.items()}

@@ -4,11 +4,10 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError
-from wds_tools.sources.files import open_file
+from wds_tools.sources.files import SourcePath, open_file
 from wds_tools.sources.text import TextReader
 
 MAX_LINE_BYTES = 1 << 30
@@ -28,10 +27,10 @@ class JsonReader:
     def __init__(self, text: TextReader, *, keep_nan: bool = False) -> None:
         self._text, self._keep_nan = text, keep_nan
 
-    def read(self, path: Path) -> Any:
+    def read(self, path: SourcePath) -> Any:
         return self.parse(self._text.read(path), path)
 
-    def parse(self, text: str, path: Path | str, first_line: int = 1) -> Any:
+    def parse(self, text: str, path: SourcePath | str, first_line: int = 1) -> Any:
         try:
             return json.loads(text) if self._keep_nan else _NAN_IS_NULL.decode(text)
         except json.JSONDecodeError as error:
@@ -41,13 +40,13 @@ class JsonReader:
             place = f"{path}, line {first_line}"
             raise DataError(f"{place}: the JSON is nested too deep, or has too long a number") from None
 
-    def records(self, path: Path) -> Iterator[Record]:
+    def records(self, path: SourcePath) -> Iterator[Record]:
         """The lines of a JSON Lines file, or the items of a JSON array. UTF-8 lines are read one at a time."""
         if self._text.prefers_utf8 and _is_utf8_lines(path):
             return self._streamed_lines(path)
         return self.records_in(self._text.read(path), path)
 
-    def records_in(self, text: str, path: Path | str) -> Iterator[Record]:
+    def records_in(self, text: str, path: SourcePath | str) -> Iterator[Record]:
         if text.lstrip().startswith("["):
             for number, item in enumerate(self.parse(text, path), 1):
                 yield Record(number, f"{path}, item {number}", item, None)
@@ -56,12 +55,12 @@ class JsonReader:
             if line.strip():
                 yield self._record(line, path, number, None)
 
-    def reread(self, path: Path, offset: int) -> Any:
+    def reread(self, path: SourcePath, offset: int) -> Any:
         with open_file(path) as file:
             file.seek(offset)
             return self.parse(_line_text(file.readline(MAX_LINE_BYTES)), path)
 
-    def _streamed_lines(self, path: Path) -> Iterator[Record]:
+    def _streamed_lines(self, path: SourcePath) -> Iterator[Record]:
         with open_file(path) as file:
             offset, number = 0, 0
             while line := file.readline(MAX_LINE_BYTES):
@@ -70,7 +69,7 @@ class JsonReader:
                     yield self._record(text, path, number, offset)
                 offset += len(line)
 
-    def _record(self, line: str, path: Path | str, number: int, offset: int | None) -> Record:
+    def _record(self, line: str, path: SourcePath | str, number: int, offset: int | None) -> Record:
         try:
             value = self.parse(line, path, number)
         except DataError as error:
@@ -82,7 +81,7 @@ def _line_text(line: bytes) -> str:
     return line.decode().lstrip("\ufeff").rstrip()
 
 
-def _is_utf8_lines(path: Path) -> bool:
+def _is_utf8_lines(path: SourcePath) -> bool:
     """Such a file need not be held whole, which matters when its lines hold their audio."""
     with open_file(path) as file:
         head = file.read(1 << 16)

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,9 @@ from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_number, whole_numbers
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.csv_files import CsvFile
-from wds_tools.sources.files import TensorFile, find, matching
+from wds_tools.sources.files import SourcePath, find, matching
 from wds_tools.sources.json_files import Record
+from wds_tools.sources.tensor_files import TensorFile
 from wds_tools.units import counted, require_integer
 
 CAPTIONS = "shared/captions"
@@ -33,6 +33,9 @@ _LINKS = {"caption_ids": CAPTIONS}
 class LatentTable(Layout):
     layout = "latent-table"
     looks_for = ", ".join(_MANIFESTS)
+    telling_options = ("manifest",)
+    near_extensions = ("csv",)
+    near_advice = f"CSV files, but no {_MANIFESTS[1]} and no packed latents. Name another manifest with --manifest"
 
     manifest: str | None = option(None, "FILE", "the CSV manifest (default: the best one in SOURCE)", file=True)
     captions: str | None = option(None, "FILE", "the captions (default: captions.json beside the manifest)", file=True)
@@ -44,10 +47,10 @@ class LatentTable(Layout):
         self._other_columns: set[str] = set()
         self._has_decimal_commas = True
 
-    def _manifests(self) -> list[Path]:
+    def _manifests(self) -> list[SourcePath]:
         if self.manifest:
-            return [Path(self.manifest)]
-        return next((found for pattern in _MANIFESTS if (found := matching(Path(self.path), pattern))), [])
+            return [self.files.at(self.manifest)]
+        return next((found for pattern in _MANIFESTS if (found := matching(self.root, pattern))), [])
 
     def evidence(self) -> str | None:
         return next((path.name for path in self._manifests()), None)
@@ -74,7 +77,7 @@ class LatentTable(Layout):
             yield f"No video is named on {counted(blank, 'line')}. They count as one video, which goes to val."
         yield from _scan_stats(list(files.values()))
 
-    def _records(self, manifests: list[Path]) -> Iterator[Record]:
+    def _records(self, manifests: list[SourcePath]) -> Iterator[Record]:
         for path in manifests:
             file = CsvFile(self.text.read(path), str(path), _REQUIRED)
             self._other_columns |= set(file.header) - _TYPED
@@ -86,9 +89,9 @@ class LatentTable(Layout):
         self.make_numbers(clips, self._other_columns, decimal_commas=self._has_decimal_commas)
         return super().settle(entries)
 
-    def _scan_captions(self, beside: Path) -> Iterator[Entry]:
-        found = (folder / "captions.json" for folder in (beside, Path(self.path)))
-        path = Path(self.captions) if self.captions else next((each for each in found if each.exists()), None)
+    def _scan_captions(self, beside: SourcePath) -> Iterator[Entry]:
+        found = (folder / "captions.json" for folder in (beside, self.root))
+        path = self.files.at(self.captions) if self.captions else next((each for each in found if each.exists()), None)
         if path is None:
             if self.text_embeds:
                 raise DataError(f"--text-embeds needs captions, but {beside} has no captions.json. Pass --captions.")
@@ -100,7 +103,7 @@ class LatentTable(Layout):
             raise DataError(f'{path}: it must be a list of texts whose entry 0 is "". Mend it.')
         size, stamp = 0, ""
         if self.text_embeds:
-            file = TensorFile(Path(self.text_embeds))
+            file = TensorFile(self.files.at(self.text_embeds))
             for name in ("emb", "mask"):
                 if (rows := file.need(name, 1)[0]) != len(texts):
                     raise DataError(
@@ -122,7 +125,7 @@ class LatentTable(Layout):
         for name in meta.keys() & {"latent_file", "clip_path"}:
             meta[name] = meta[name].replace("\\", "/")
         if meta["latent_file"] not in files:
-            files[meta["latent_file"]] = TensorFile(find(line["latent_file"], [Path(self.path)]))
+            files[meta["latent_file"]] = TensorFile(find(line["latent_file"], [self.root]))
         file, row = files[meta["latent_file"]], meta["latent_row"]
         if not 0 <= row < (rows := file.need("latents", 3)[0]):
             raise DataError(f"latent_row is {row}, but {file.path} has {counted(rows, 'row')}. Mend the line")
@@ -146,7 +149,8 @@ class LatentTable(Layout):
         )
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
-        tensors_of = lru_cache(16)(lambda path: TensorFile(Path(path)).tensors())
+        embeds = self.files.at(self.text_embeds or self.path)
+        opened = lru_cache(16)(TensorFile)
 
         def read(entry: Entry) -> Clip:
             if entry.table == STATS:
@@ -157,8 +161,8 @@ class LatentTable(Layout):
                 )
             if entry.table == CAPTIONS:
                 names = ("emb", "mask") if self.text_embeds else ()
-                return Clip(tensors={name: tensors_of(self.text_embeds)[name].row(entry.ref) for name in names})
-            latents = tensors_of(entry.ref)["latents"].row(entry.meta["latent_row"])
+                return Clip(tensors={name: opened(embeds).row(name, entry.ref) for name in names})
+            latents = opened(entry.ref).row("latents", entry.meta["latent_row"])
             return Clip(tensors={"latents": latents}, time=[TimeAxis("latents", 1)])
 
         return (attempt(entry.origin, read, entry) for entry in entries)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError, attempt
@@ -11,8 +10,9 @@ from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_numbers
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.files import TensorFile, in_or_beside, is_clutter
+from wds_tools.sources.files import SourcePath, in_or_beside, is_clutter, matching, relative_name
 from wds_tools.sources.json_files import JsonReader
+from wds_tools.sources.tensor_files import TensorFile
 from wds_tools.units import counted, require_integer, some
 
 CHUNK_FRAMES = 17
@@ -67,16 +67,18 @@ class StreamCache(Layout):
         return total
 
     def evidence(self) -> str | None:
-        root = Path(self.path)
-        found = [root / _SILENCE_FILE] if (root / _SILENCE_FILE).exists() else root.glob(f"*/{_STREAM}")
-        return next((str(path.relative_to(root)) for path in found), None)
+        root = self.root
+        if not root.is_dir():
+            return None
+        found = [root / _SILENCE_FILE] if (root / _SILENCE_FILE).exists() else matching(root, f"*/{_STREAM}")
+        return next((relative_name(path, root) for path in found), None)
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        root = Path(self.path)
+        root = self.root
         silence = TensorFile(root / _SILENCE_FILE)
         silence.need("audio", 1)
         yield _entry(SILENCE, "silence", [silence])
-        lists = Path(self.lists) if self.lists else in_or_beside(root, "data_lists")
+        lists = self.files.at(self.lists) if self.lists else in_or_beside(root, "data_lists")
         folders = {path.name for path in root.iterdir() if path.is_dir() and not is_clutter(path.name, folder=True)}
         folders -= {lists.name} if lists and lists.parent == root else set()
         keep, flagged = _read_lists(self.json, lists) if lists else (folders, {})
@@ -110,7 +112,7 @@ class StreamCache(Layout):
         possible = sum(max(clip.meta["chunks"] - self.span_chunks + 1, 0) for clip in clips)
         yield f"{counted(listed, 'span')} listed; {possible - listed:,} dropped for touching a flagged window."
 
-    def _scan_clip(self, folder: Path, kept: bool, flagged: list[int]) -> _Scanned:
+    def _scan_clip(self, folder: SourcePath, kept: bool, flagged: list[int]) -> _Scanned:
         if not (folder / _STREAM).exists() and not (folder / _STREAM).is_symlink():
             return _Scanned(left_out="with no stream" if kept else "not in the keep list")
         stream = TensorFile(folder / _STREAM)
@@ -170,7 +172,7 @@ def _read(entry: Entry) -> Clip:
     return Clip(tensors=tensors, time=time, span=CHUNK_LATENTS)
 
 
-def _read_lists(reader: JsonReader, folder: Path) -> tuple[set[str], dict[str, list[int]]]:
+def _read_lists(reader: JsonReader, folder: SourcePath) -> tuple[set[str], dict[str, list[int]]]:
     clips, windows = folder / "clips.json", folder / "bad_windows.json"
     listed, flagged = reader.read(clips), reader.read(windows)
     keep = listed.get("keep") if isinstance(listed, dict) else None

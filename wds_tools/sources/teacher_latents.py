@@ -1,13 +1,8 @@
 """The teacher-latents layout: a .pt file for each clip, and one with every prompt's embedding."""
 
-import errno
-import os
-import pickle
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 from wds_tools.errors import DataError, attempt
@@ -17,34 +12,24 @@ from wds_tools.format.tensors import RawTensor
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_number
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.files import in_or_beside, matching, open_file, stamp_of
+from wds_tools.sources.files import (
+    SourcePath,
+    in_or_beside,
+    matching,
+    size_and_stamp,
+)
+from wds_tools.sources.torch_files import load_saved
 from wds_tools.units import counted
 
 PROMPTS = "shared/prompts"
 NEGATIVE = "shared/negative"
 _BANK = "prompts.pt"
+_FILES_TRIED = 8
 _LINKS = {"prompt_idx": PROMPTS}
 
 
-def _load(path: Path) -> dict[str, Any]:
-    """The dict in a .pt file, its tensors mapped. Nothing in the file is run."""
-    import torch
-
-    with open_file(path) as file:
-        mappable = file.read(2) == b"PK"  # the format before torch 1.6 is not a zip
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except pickle.UnpicklingError:
-        raise DataError(
-            f"{path}: it is damaged, or holds more than tensors and plain values, and loading that could run code. "
-            "Save it again with only those"
-        ) from None
-    except Exception as error:  # torch raises nearly anything for a damaged file
-        if isinstance(error, MemoryError) or isinstance(error, OSError) and error.errno != errno.EINVAL:
-            raise
-        raise DataError(f"{path}: it is cut off, or was not written by torch.save. Write or copy it again") from None
+def _load(path: SourcePath, *, shapes_only: bool = False) -> dict[str, Any]:
+    saved = load_saved(path, shapes_only=shapes_only)
     if not isinstance(saved, dict):
         raise DataError(f"{path}: it must hold a dict, but holds a {type(saved).__name__}")
     return saved
@@ -54,7 +39,7 @@ def _is_tensor(value: Any) -> bool:
     return bool(getattr(value, "ndim", 0))
 
 
-def _need(saved: dict[str, Any], name: str, axes: int, path: Path) -> RawTensor:
+def _need(saved: dict[str, Any], name: str, axes: int, path: SourcePath) -> RawTensor:
     if getattr(saved.get(name), "ndim", 0) < axes:
         raise DataError(
             f"{path}: it needs a tensor {name} of {axes} axes or more, but has {', '.join(map(str, saved))}"
@@ -67,29 +52,36 @@ def _need(saved: dict[str, Any], name: str, axes: int, path: Path) -> RawTensor:
 @dataclass(kw_only=True)
 class TeacherFolder(Layout):
     layout = "teacher-latents"
-    looks_for = "files that end in .pt"
+    looks_for = "files that end in .pt and have a prompt_idx"
+    telling_options = ("prompts",)
     distinctive = False
 
     prompts: str | None = option(None, "FILE", f"the prompts file (default: {_BANK} in or beside SOURCE)", file=True)
 
-    def _bank(self) -> Path:
-        path = Path(self.prompts) if self.prompts else in_or_beside(Path(self.path), _BANK)
+    def _bank(self) -> SourcePath:
+        path = self.files.at(self.prompts) if self.prompts else in_or_beside(self.root, _BANK)
         if path is None:
             raise DataError(f"There is no {_BANK} in or beside {self.path}. Pass --prompts FILE.")
         return path
 
-    def _clips(self) -> list[Path]:
-        bank = os.path.realpath(self.prompts or "")
-        return [
-            path for path in matching(Path(self.path), "*.pt") if path.name != _BANK and str(path.resolve()) != bank
-        ]
+    def _clips(self) -> list[SourcePath]:
+        bank = self.files.at(self.prompts).resolve() if self.prompts else None
+        return [path for path in matching(self.root, "*.pt") if path.name != _BANK and path.resolve() != bank]
 
     def evidence(self) -> str | None:
-        return next((path.name for path in self._clips()), None)
+        """A clip with a prompt_idx. Beside a prompts file, one that cannot be read counts too."""
+        for path in self._clips()[:_FILES_TRIED]:
+            saved = attempt(str(path), partial(_load, shapes_only=True), path)
+            if isinstance(saved, DataError):
+                if self.prompts or in_or_beside(self.root, _BANK):
+                    return path.name
+            elif "prompt_idx" in saved:
+                return path.name
+        return None
 
     def scan(self) -> Iterator[Entry | DataError | str]:
         path = self._bank()
-        bank, stamp = _load(path), stamp_of(path.stat())
+        bank, stamp = _load(path), size_and_stamp(path)[1]
         positive, negative, texts = (
             _need(bank, "pos", 2, path).bits,
             _need(bank, "neg", 2, path).bits,
@@ -121,7 +113,7 @@ class TeacherFolder(Layout):
         return (attempt(entry.origin, read, entry) for entry in entries)
 
 
-def _entry(path: Path, prompts: int) -> Entry:
+def _entry(path: SourcePath, prompts: int) -> Entry:
     saved = _load(path)
     _need(saved, "latents", 2, path)
     meta = plain({name: value for name, value in saved.items() if not _is_tensor(value)})
@@ -131,5 +123,5 @@ def _entry(path: Path, prompts: int) -> Entry:
     size = sum(value.nbytes for value in saved.values() if _is_tensor(value))
     meta |= {"prompt_idx": str(row)}
     return Entry(
-        id=path.stem, size=size, meta=meta, ref=path, origin=str(path), stamp=stamp_of(path.stat()), links=_LINKS
+        id=path.stem, size=size, meta=meta, ref=path, origin=str(path), stamp=size_and_stamp(path)[1], links=_LINKS
     )

@@ -1,12 +1,12 @@
 """Text files as people save them. Every source turns its bytes into text through one `TextReader`."""
 
 import codecs
+import io
 import json
 import re
-from pathlib import Path
 
 from wds_tools.errors import DataError
-from wds_tools.sources.files import open_file
+from wds_tools.sources.files import SourcePath, open_file
 from wds_tools.units import some
 
 MAX_TEXT_BYTES = 4 << 30
@@ -42,10 +42,11 @@ class TextReader:
     def prefers_utf8(self) -> bool:
         return not (self.encoding or "").startswith(_MISTAKEN_FOR_UTF8)
 
-    def read(self, path: Path) -> str:
+    def read(self, path: SourcePath) -> str:
         with open_file(path) as file:
-            if path.stat().st_size > MAX_TEXT_BYTES:
+            if file.seek(0, io.SEEK_END) > MAX_TEXT_BYTES:
                 raise DataError(f"{path}: a text file can have {MAX_TEXT_BYTES >> 30} GiB at most. Split it")
+            file.seek(0)
             return self.decode(file.read(), str(path))
 
     def decode(self, data: bytes, name: str) -> str:

@@ -182,8 +182,9 @@ class Store(ABC):
 class StoreFile(io.RawIOBase):
     """A file of a store, for libraries that seek and read."""
 
-    def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path, self._size, self._position = store, path, store.size(path), 0
+    def __init__(self, store: Store, path: str, size: int | None = None) -> None:
+        self._store, self._path, self._position = store, path, 0
+        self._size = store.size(path) if size is None else size
 
     def readable(self) -> bool:
         return True
@@ -195,8 +196,14 @@ class StoreFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def readall(self) -> bytes:
+        data = bytearray(max(0, self._size - self._position))
+        self.readinto(data)
+        return bytes(data)
+
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        self._store.read_into(self._path, self._position, view)
+        if len(view):
+            self._store.read_into(self._path, self._position, view)
         self._position += len(view)
         return len(view)

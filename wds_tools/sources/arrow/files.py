@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from wds_tools.errors import DataError, import_extra
 from wds_tools.format.files import MANIFEST
 from wds_tools.sources.arrow.paths import LANCE_FOLDER, is_leftover, logged_format
-from wds_tools.sources.files import is_clutter, open_file, stamp_of, walk
+from wds_tools.sources.files import is_kept, open_file, stamp_of, walk
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.text import TextReader
 from wds_tools.storage import StorageOptions, Store, open_store, scheme_of, split_file
@@ -54,7 +54,7 @@ class ArrowFiles:
             return Listing({self._only: self._stamp(self._only)})
         stamps = self.store.stamps() if self.store.remote else {}
         everything = sorted(stamps if self.store.remote else walk(Path(self.store.url)))
-        paths = self._without_indexes([path for path in everything if _is_kept(path)])
+        paths = self._without_indexes([path for path in everything if is_kept(path)])
         versions: dict[str, list[str]] = {}  # of each Lance dataset
         for path in paths:
             if is_lance(os.path.dirname(path)):
@@ -222,11 +222,6 @@ def is_lance(path: str) -> bool:
 def _is_blob(column: Any) -> bool:
     is_marked = (column.metadata or {}).get(b"lance-encoding:blob") == b"true"
     return is_marked or getattr(column.type, "extension_name", "").startswith("lance.blob")
-
-
-def _is_kept(path: str) -> bool:
-    *folders, name = path.split("/")
-    return not is_clutter(name) and not any(is_clutter(folder, folder=True) for folder in folders)
 
 
 def _checked(batch: Any, columns: Sequence[str]) -> Any:

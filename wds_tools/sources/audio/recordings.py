@@ -13,7 +13,8 @@ from wds_tools.format.clips import AUDIO_EXTENSIONS
 from wds_tools.sources.audio.mending import JOINED, mend, refuse_joined_flac
 from wds_tools.sources.audio.sound_files import UNREADABLE, open_sound
 from wds_tools.sources.audio.wav import HEADER_BYTES, wav_bytes
-from wds_tools.sources.files import open_file
+from wds_tools.sources.files import SourcePath, file_data, open_file
+from wds_tools.sources.remote_paths import RemotePath
 
 MAX_SECONDS = 1e7
 _STREAMED_SIZE = 0x7F000000  # writers that cannot seek back leave a size of about this or more
@@ -58,13 +59,14 @@ class Recording(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(audio: Path | bytes) -> Iterator[BinaryIO | bytes]:
+def _opened(audio: SourcePath | bytes) -> Iterator[BinaryIO | bytes]:
     """Faults inside the block are told with the file's name in front."""
-    with open_file(audio) if isinstance(audio, Path) else contextlib.nullcontext(audio) as source:
+    held = file_data(audio) if isinstance(audio, RemotePath) else audio  # libsndfile would make many small requests
+    with open_file(held) if isinstance(held, Path) else contextlib.nullcontext(held) as source:
         try:
             yield source
         except DataError as error:
-            raise DataError(f"{audio if isinstance(audio, Path) else 'the audio'} {error}") from None
+            raise DataError(f"{'the audio' if isinstance(audio, bytes) else audio} {error}") from None
 
 
 def _part_of(source: BinaryIO | bytes, start: int, size: int) -> bytes:
@@ -78,7 +80,7 @@ def _all_of(source: BinaryIO | bytes) -> bytes:
     return source.read()
 
 
-def probe(audio: Path | bytes, *, trust_header: bool = False) -> Recording:
+def probe(audio: SourcePath | bytes, *, trust_header: bool = False) -> Recording:
     """WAV and FLAC are judged by their header and their end. MP3 and Ogg are read through, but seldom decoded."""
     with _opened(audio) as source:
         size = len(source) if isinstance(source, bytes) else os.fstat(source.fileno()).st_size
@@ -99,7 +101,7 @@ def probe(audio: Path | bytes, *, trust_header: bool = False) -> Recording:
 
 
 @lru_cache(256)
-def probe_once(path: Path, stamp: str, trust_header: bool) -> Recording:
+def probe_once(path: SourcePath, stamp: str, trust_header: bool) -> Recording:
     """A long recording is named by many lines. `stamp` changes with the file."""
     return probe(path, trust_header=trust_header)
 
@@ -148,7 +150,7 @@ def _after_mending(data: bytes, found: Recording | None) -> Recording | None:
     return found._replace(warning=mended.warning) if found else None
 
 
-def whole(audio: Path | bytes, recording: Recording, *, trust_header: bool = False) -> bytes:
+def whole(audio: SourcePath | bytes, recording: Recording, *, trust_header: bool = False) -> bytes:
     with _opened(audio) as source:
         data = _all_of(source)
         if recording.extension == "flac" and not trust_header:
@@ -157,14 +159,14 @@ def whole(audio: Path | bytes, recording: Recording, *, trust_header: bool = Fal
 
 
 class SegmentCutter:
-    """Cuts segments as WAV, which holds the decoded samples exactly. A recording is mended once for a run of them."""
+    """Cuts segments as WAV, which holds the decoded samples exactly. A recording is fetched and mended only once."""
 
     def __init__(self) -> None:
-        self._mended = lru_cache(1)(whole)
+        self._whole = lru_cache(1)(whole)
 
-    def cut(self, audio: Path | bytes, recording: Recording, frames: range) -> bytes:
-        mended = None if recording.mend_as is None else self._mended(audio, recording)
-        with _opened(audio) as source, open_sound(mended or source) as sound:
+    def cut(self, audio: SourcePath | bytes, recording: Recording, frames: range) -> bytes:
+        is_read_whole = recording.mend_as is not None or isinstance(audio, RemotePath)
+        with _opened(self._whole(audio, recording) if is_read_whole else audio) as source, open_sound(source) as sound:
             wave = _read_frames(sound, recording, frames)
             if len(wave) < len(frames):
                 raise DataError("ends before the segment does. Copy it again, or mend offset or duration")

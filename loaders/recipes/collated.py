@@ -1,0 +1,161 @@
+"""The recipe of the files layout."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from loaders.order.draws import Draws
+from loaders.planning.field import Built, Field
+from loaders.recipes.base import Examples, Index, with_stored_tensors
+from loaders.recipes.parts import shape_codes
+from wds_tools.dataset.table import Table
+from wds_tools.errors import DataError
+from wds_tools.format.structure import BARE, STRUCTURE, Node, leaves, rebuilt
+
+_LTX_ALIASES = {"latents": "video_latents", "reference_latents": "ref_latents"}
+_LTX_SIZES = ("num_frames", "height", "width")
+_RESTORED = {"int": int, "float": float, "tuple": tuple, "device": torch.device}
+
+
+@dataclass(frozen=True)
+class _Structure:
+    root: Node
+    types: dict[str, str]  # of the plain values, by name
+    tensors: frozenset[str]
+    skeleton: str  # equal for clips that can share a batch, though one has 25 where another has 23.976
+
+
+@lru_cache(1024)
+def _parsed(text: str | None) -> _Structure:
+    try:
+        root = json.loads(text) if text else ["dict", []]
+        types = {leaf[1]: leaf[2] for leaf in leaves(root) if leaf[0] == "value"}
+        tensors = frozenset(leaf[1] for leaf in leaves(root) if leaf[0] == "tensor")
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise DataError(f"The column {STRUCTURE} is damaged. Convert again, or drop it to get flat batches.") from None
+    return _Structure(root, types, tensors, repr([sorted(types), sorted(tensors)]))
+
+
+@dataclass(frozen=True)
+class Collated:
+    """What torch's `default_collate` makes of a clip's files.
+
+    With `single`, the key `inputs` has one file's content as it was. `unpack` turns LTX-Video's latents into [C,F,H,W].
+    """
+
+    single: bool = False
+    unpack: bool = False
+
+    def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        if self.unpack and not _sized_folders(index.table):
+            raise ValueError(f"unpack=True needs latents with {', '.join(_LTX_SIZES)} beside them, as LTX saves them.")
+        return Examples(clips)
+
+    def check_batch_size(self, batch_size: int) -> None:
+        if self.single and batch_size != 1:
+            raise ValueError(
+                f"Collated(single=True) gives one file as it is, so batch_size must be 1, not {batch_size}."
+            )
+
+    def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
+        table, clips = index.table, examples.clip
+        codes = [code for name in table.tensors for code in shape_codes(table, name, clips)]
+        if STRUCTURE in table.info.columns:
+            texts = table.column(STRUCTURE, clips).fill_null("").dictionary_encode()
+            skeletons = [_parsed(text).skeleton for text in texts.dictionary.to_pylist()]
+            codes.append(np.unique(skeletons, return_inverse=True)[1][texts.indices])
+        for folder in _sized_folders(table) if self.unpack else ():
+            codes += [np.asarray(table.column(f"{folder}.{size}", clips).fill_null(0), np.int64) for size in _LTX_SIZES]
+        return codes
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        table, clips = index.table, examples.clip
+        metas = table.meta(clips)
+        structures = [_parsed(meta.pop(STRUCTURE, None)) for meta in metas]
+        _check_alike(table, clips, structures)
+        first = structures[0]
+        present = [name for name in table.tensors if any(table.has(name, clips))]
+
+        def value_of(leaf: Node) -> Any:
+            name = leaf[1]
+            if leaf[0] == "tensor":
+                return self._tensor(table, clips, name, metas)
+            values = [_restored(meta[name], each.types[name]) for meta, each in zip(metas, structures, strict=True)]
+            return values[0] if self.single else _collated(values)
+
+        def is_there(leaf: Node) -> bool:
+            """It is not if an edit has dropped it."""
+            return leaf[1] in (present if leaf[0] == "tensor" else table.info.columns)
+
+        content = rebuilt(first.root, value_of, keeps=is_there, tuples=self.single)
+        others = {name: self._tensor(table, clips, name, metas) for name in present if name not in first.tensors}
+        own: dict[str, Any] = {"meta": metas}
+        if isinstance(content, dict):
+            content, others = others | content, {}
+        if self.single or first.root[0] in ("tuple", "list"):
+            own["inputs"] = Built(content)
+            return with_stored_tensors(own, others)
+        keys = content if isinstance(content, dict) else others | {BARE: content}
+        if "conditions" in keys and keys.keys() & {"latents", "audio_latents"}:
+            keys |= {alias: keys[name] for name, alias in _LTX_ALIASES.items() if name in keys and alias not in keys}
+            own["idx"] = clips
+        return with_stored_tensors(own, {name: Built(value) for name, value in keys.items()})
+
+    def _tensor(self, table: Table, clips: np.ndarray, name: str, metas: list[dict[str, Any]]) -> Field | Built:
+        tensor: Field | Built = Field(table, clips, name)
+        folder = name.removesuffix(".latents")
+        if self.unpack and folder in _sized_folders(table):
+            sizes = {tuple(meta[f"{folder}.{size}"] for size in _LTX_SIZES) for meta in metas}
+            if len(sizes) > 1:
+                raise ValueError(f"{name} has the sizes {sorted(sizes)} in one batch. Pass bucket=True.")
+            tensor = Built(tensor, partial(_unpacked, tuple(map(int, sizes.pop()))))
+        return Built(tensor, itemgetter(0)) if self.single else tensor
+
+
+def _sized_folders(table: Table) -> list[str]:
+    folders = [name.removesuffix(".latents") for name in table.tensors if name.endswith(".latents")]
+    return [each for each in folders if all(f"{each}.{size}" in table.info.columns for size in _LTX_SIZES)]
+
+
+def _unpacked(sizes: tuple[int, ...], latents: torch.Tensor) -> torch.Tensor:
+    """[B, F·H·W, C] becomes [B, C, F, H, W]. Latents that have that form already stay as they are."""
+    return latents.transpose(1, 2).unflatten(2, sizes).contiguous() if latents.ndim == 3 else latents
+
+
+def _check_alike(table: Table, clips: np.ndarray, structures: list[_Structure]) -> None:
+    first = structures[0]
+    for number, other in enumerate(structures):
+        if other.skeleton != first.skeleton:
+            one, two = table.ids(clips[[0, number]])
+            names = (first.tensors ^ other.tensors) | (first.types.keys() ^ other.types.keys())
+            raise ValueError(
+                f"Clips {one} and {two} differ in {min(names)}, so they cannot share a batch. "
+                "Pass bucket=True to keep them apart."
+            )
+
+
+def _restored(value: Any, type_name: str) -> Any:
+    """A column has one type, so the 25 of one clip is stored as 25.0 beside the 23.976 of another."""
+    if value is None:
+        return None
+    if type_name == "dtype":
+        return getattr(torch, str(value).removeprefix("torch."), value)
+    try:
+        restored = _RESTORED[type_name](value)
+    except (KeyError, ValueError, TypeError, RuntimeError):  # an edit may have replaced the column
+        return value
+    return value if type_name == "int" and restored != value else restored
+
+
+def _collated(values: list[Any]) -> Any:
+    """What torch cannot collate, such as None, stays a list."""
+    try:
+        return default_collate(values)
+    except (TypeError, RuntimeError, ValueError, OverflowError):
+        return values

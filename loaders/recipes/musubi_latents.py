@@ -1,0 +1,48 @@
+"""The recipe of the musubi layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loaders.order.draws import Draws
+from loaders.planning.field import Field
+from loaders.recipes.base import ID_KEYS, Examples, Index
+from loaders.recipes.parts import type_codes
+from wds_tools.dataset.table import Table
+
+_VARLEN = "varlen_"
+
+
+def _tables(index: Index, clips: np.ndarray) -> list[tuple[Table, np.ndarray]]:
+    """The clips' own rows, and those of their texts."""
+    return [(index.table, clips), (index.shared("text"), np.asarray(index.table.column("text", clips)))]
+
+
+@dataclass(frozen=True)
+class MusubiLatents:
+    """musubi-tuner's batch: every tensor of a latent file and of its text file, stacked or as a list."""
+
+    def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        index.require(self, "musubi", columns=["text", "frame_start"])
+        return Examples(clips)
+
+    def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
+        codes = []
+        for table, rows in _tables(index, examples.clip):
+            for name in table.tensors:
+                free_axes = slice(None) if name.startswith(_VARLEN) else slice(0)
+                codes.append(type_codes(table, name, rows, free_axes=free_axes))
+        return codes
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        plan: dict[str, Any] = {}
+        has_tensor_named_clip = False
+        for table, rows in _tables(index, examples.clip):
+            has_tensor_named_clip |= not {"clip", f"{_VARLEN}clip"}.isdisjoint(table.tensors)
+            for name in table.tensors:
+                if any(table.has(name, rows)):
+                    plan[name.removeprefix(_VARLEN)] = Field(table, rows, name, as_list=name.startswith(_VARLEN))
+        plan.setdefault("timesteps", None)
+        plan[ID_KEYS] = ["clip_"] if has_tensor_named_clip else ["clip", "clip_"]
+        return plan

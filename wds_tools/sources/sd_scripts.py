@@ -1,0 +1,233 @@
+"""The sd-scripts layout: kohya's `.npz` caches of latents and text outputs, which lie beside the images."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError, attempt
+from wds_tools.format.clips import Clip
+from wds_tools.processes import map_files
+from wds_tools.sources.architectures import ARCHITECTURE_OPTION, choose_architecture
+from wds_tools.sources.base import Entry, Layout, option
+from wds_tools.sources.files import size_and_stamp
+from wds_tools.sources.numpy_files import load_npz
+from wds_tools.sources.sidecars import by_stem
+from wds_tools.units import counted, some
+
+TEXT = "shared/text"
+MAX_REPEATS = 1_000_000
+_IMAGES = ("png", "jpg", "jpeg", "webp", "bmp", "avif", "jxl")
+_OLDER = ("sd", "sdxl")  # the architectures that a plain STEM.npz may be of
+_LATENT_NAME = re.compile(r"(?P<stem>.+)_\d+x\d+_(?P<architecture>[a-z][a-z0-9]*)\.npz", re.DOTALL)
+_TEXT_NAME = re.compile(r".+_(?:te_outputs|[a-z][a-z0-9]*_te)\.npz", re.DOTALL)
+_LATENTS_KEY = re.compile(r"latents(_\d+x\d+)?")
+_TENSORS = ("latents", "original_size", "crop_ltrb", "latents_flipped", "alpha_mask")
+_FILES_TRIED = 16
+# The order of a batch's outputs. An architecture that is not here has them in its file's order.
+_OUTPUTS = {
+    "sdxl": ("hidden_state1", "hidden_state2", "pool2"),
+    "flux": ("l_pooled", "t5_out", "txt_ids", "t5_attn_mask"),
+    "sd3": ("lg_out", "t5_out", "lg_pooled", "clip_l_attn_mask", "clip_g_attn_mask", "t5_attn_mask"),
+    "lumina": ("hidden_state", "input_ids", "attention_mask"),
+    "hi": ("vlm_embed", "vlm_mask", "byt5_embed", "byt5_mask", "ocr_mask"),
+    "anima": ("prompt_embeds", "attn_mask", "t5_input_ids", "t5_attn_mask", "caption_dropout_rate"),
+}
+
+
+class _Cache(NamedTuple):
+    name: str
+    stem: str  # its image's path, less the extension
+    architecture: str | None  # None for the older name
+
+
+@dataclass(kw_only=True)
+class SdScriptsCache(Layout):
+    layout = "sd-scripts"
+    looks_for = "an .npz file with latents and crop_ltrb"
+    near_extensions = _IMAGES
+    near_advice = "images, but no cached latents beside them. Run the trainer once with --cache_latents_to_disk"
+
+    architecture: str | None = option(*ARCHITECTURE_OPTION)
+    caption_extension: str | None = option(None, "EXT", "of caption files (default: .txt, or else .caption)")
+
+    def _caches(self) -> list[_Cache]:
+        images = by_stem(self.files.names, _IMAGES)
+        caches = []
+        for name in self.files.names:
+            if name.endswith(".npz") and (name[:-4] in images or not _TEXT_NAME.fullmatch(name)):
+                match = None if name[:-4] in images else _LATENT_NAME.fullmatch(name)
+                caches.append(
+                    _Cache(name, match["stem"], match["architecture"]) if match else _Cache(name, name[:-4], None)
+                )
+        return caches
+
+    def _is_cache(self, name: str) -> bool:
+        arrays = attempt(name, lambda: load_npz(self.root / name, shapes_only=True))
+        return not isinstance(arrays, DataError) and any(f"crop_ltrb{ending}" in arrays for ending in _endings(arrays))
+
+    def evidence(self) -> str | None:
+        caches = sorted(self._caches(), key=lambda each: each.architecture is None)
+        return next(filter(self._is_cache, (each.name for each in caches[:_FILES_TRIED])), None)
+
+    def prepare(self) -> None:
+        caches = self._caches()
+        found = {each.architecture for each in caches if each.architecture}
+        older = [each.name for each in caches if not each.architecture]
+        if any(map(self._is_cache, older[:_FILES_TRIED])):
+            if self.architecture in _OLDER:
+                found.add(self.architecture)
+            elif not found & set(_OLDER):
+                found.add("sdxl" if any(name.endswith("_te_outputs.npz") for name in self.files.names) else "sd")
+        self.architecture = choose_architecture(self.architecture, found, self.root)
+
+    @staticmethod
+    def trainer_lines(dataset: Dataset, split: str) -> str:
+        return (
+            "recipe = loaders.SdLatents(flip=False)  # pass tokenizer= if the text encoder runs while training\n"
+            f"dataset = loaders.ShardDataset({dataset.store.url!r}, recipe, split={split!r}, bucket=True)\n"
+            "train_dataloader = loaders.Loader(dataset, num_workers=2)  # in place of sd-scripts' DataLoader"
+        )
+
+    def _chosen_caches(self) -> tuple[list[_Cache], list[str]]:
+        """Those that the trainer would read, and the names of those whose image was deleted."""
+        caches = self._caches()
+        older = {each.stem for each in caches if not each.architecture} if self.architecture in _OLDER else set()
+        wanted = [each for each in caches if each.architecture == (None if each.stem in older else self.architecture)]
+        images = by_stem(self.files.names, _IMAGES)
+        folders = set(map(posixpath.dirname, images))
+        is_orphan = [each.stem not in images and posixpath.dirname(each.stem) in folders for each in wanted]
+        kept = [each for each, orphan in zip(wanted, is_orphan, strict=True) if not orphan]
+        return kept, [each.name for each, orphan in zip(wanted, is_orphan, strict=True) if orphan]
+
+    def _text_name(self, stem: str) -> str:
+        return f"{stem}_te_outputs.npz" if self.architecture == "sdxl" else f"{stem}_{self.architecture}_te.npz"
+
+    def scan(self) -> Iterator[Entry | DataError | str]:
+        caches, orphans = self._chosen_caches()
+        present = set(self.files.names)
+        has_text = any(self._text_name(each.stem) in present for each in caches)
+        extensions = [self.caption_extension.lstrip(".").lower()] if self.caption_extension else ["txt", "caption"]
+        captions = by_stem(self.files.names, extensions)
+        text_entry = cache(self._text_entry)
+
+        def scan_one(each: _Cache) -> list[Entry]:
+            caption = next(filter(None, map(captions.get(each.stem, {}).get, extensions)), None)
+            clips = self._clip_entries(each, caption)
+            if not has_text or not clips:
+                return clips
+            if self._text_name(each.stem) not in present:
+                raise DataError(f"others have a text file, but {self._text_name(each.stem)} is missing. Cache it too")
+            text = text_entry(self._text_name(each.stem))
+            for clip in clips:
+                clip.links, clip.meta["text"] = {"text": TEXT}, text.id
+            return [text, *clips]
+
+        seen_texts, others = set(), []
+        folders: Counter[tuple[str, int]] = Counter()
+        scanned = map_files(lambda each: attempt(str(self.root / each.name), scan_one, each), caches)
+        for each, entries in zip(caches, scanned, strict=True):
+            if isinstance(entries, DataError):
+                yield entries
+                continue
+            if not entries:
+                others.append(each.name)
+            for entry in entries:
+                if entry.table != TEXT:
+                    folders[posixpath.dirname(each.name) or self.root.name, entry.meta["repeats"]] += 1
+                    yield entry
+                elif entry.id not in seen_texts:
+                    seen_texts.add(entry.id)
+                    yield entry
+        yield f"Architecture {self.architecture}, {'with' if has_text else 'without'} text outputs."
+        repeats = [f"{name}: {counted(count, 'clip')} x {times}" for (name, times), count in folders.items()]
+        yield f"Repeats in an epoch: {some(repeats, 100)}."
+        for names, why in ((orphans, "as their images were deleted"), (others, "as they hold no latents")):
+            if names:
+                yield f"Left out, {why}: {some(names, 50)}."
+
+    def _clip_entries(self, cache_file: _Cache, caption_name: str | None) -> list[Entry]:
+        """One for each resolution in the file."""
+        path = self.root / cache_file.name
+        arrays, stamp = load_npz(path, shapes_only=True), size_and_stamp(path)[1]
+        if cache_file.architecture and not _endings(arrays):
+            raise DataError(f"it has no latents, only: {some(list(arrays))}. Delete it, and cache it again")
+        folder = re.fullmatch(r"(\d+)_(.*)", posixpath.basename(posixpath.dirname(cache_file.name)) or self.root.name)
+        repeats = int(folder[1]) if folder and len(folder[1]) < 19 else 1
+        if repeats > MAX_REPEATS:
+            raise DataError(f"its folder's name asks for {repeats:,} repeats; the limit is {MAX_REPEATS:,}. Rename it")
+        caption = folder[2] if folder else ""
+        if caption_name:
+            caption = self.text.read(self.root / caption_name).partition("\n")[0].strip()
+
+        entries = []
+        for ending in _endings(arrays):
+            tensors = _tensors_of(arrays, ending)
+            meta = {
+                "stem": posixpath.basename(cache_file.stem),
+                "caption": caption,
+                "repeats": repeats,
+                "resolution": ending[1:] or "x".join(map(str, tensors["latents"].shape[-2:])),
+                # Copies, so that a batch's sizes and crops are known without reading.
+                "original_size": tensors["original_size"].astype(float).tolist(),
+                "crop_ltrb": tensors["crop_ltrb"].astype(float).tolist(),
+            }
+            entries.append(
+                Entry(
+                    id=cache_file.name[:-4] + ending.replace("_", "@"),
+                    size=sum(array.nbytes for array in tensors.values()),
+                    meta=meta,
+                    ref=(cache_file.name, ending),
+                    origin=str(path),
+                    stamp=stamp,
+                )
+            )
+        return entries
+
+    def _text_entry(self, name: str) -> Entry:
+        path = self.root / name
+        arrays = load_npz(path, shapes_only=True, wanted=_is_output)
+        outputs = list(_OUTPUTS.get(self.architecture or "", arrays))
+        if missing := [output for output in outputs if output not in arrays]:
+            raise DataError(f"{path} lacks {some(missing)}. Delete it, and cache it again")
+        size, stamp = sum(array.nbytes for array in arrays.values()), size_and_stamp(path)[1]
+        meta = {"outputs": outputs}
+        return Entry(table=TEXT, id=name[:-4], size=size, meta=meta, ref=(name, None), origin=str(path), stamp=stamp)
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
+        return (attempt(entry.origin, self._read, *entry.ref) for entry in entries)
+
+    def _read(self, name: str, ending: str | None) -> Clip:
+        if ending is None:
+            return Clip(tensors=load_npz(self.root / name, wanted=_is_output))
+        keys = {tensor + ending for tensor in _TENSORS}
+        return Clip(tensors=_tensors_of(load_npz(self.root / name, wanted=keys.__contains__), ending))
+
+
+def _is_output(key: str) -> bool:
+    return not key.startswith("apply_")
+
+
+def _endings(arrays: dict[str, Any]) -> list[str]:
+    """Such as `_64x96`, or empty text in a file that can hold only one resolution."""
+    return [match[1] or "" for match in map(_LATENTS_KEY.fullmatch, arrays) if match]
+
+
+def _tensors_of(arrays: dict[str, np.ndarray], ending: str) -> dict[str, np.ndarray]:
+    tensors = {name: arrays[name + ending] for name in _TENSORS if name + ending in arrays}
+    shapes = {name: array.shape for name, array in tensors.items()}
+    fits = len(shapes.get("latents", ())) >= 3 and shapes.get("latents_flipped", shapes["latents"]) == shapes["latents"]
+    fits &= (shapes.get("original_size"), shapes.get("crop_ltrb")) == ((2,), (4,))
+    if not fits or any(array.dtype.kind not in "biuf" for array in tensors.values()):
+        found = some([f"{name}{ending} {list(shape)}" for name, shape in shapes.items()])
+        raise DataError(
+            f"it needs latents [C, h, w], original_size [2] and crop_ltrb [4], but has {found}. "
+            "Delete it, and cache it again"
+        )
+    return tensors
