@@ -227,6 +227,8 @@ def test_each_has_what_the_other_layouts_have(tmp_path, layout, monkeypatch):
     run("repack", whole, tmp_path / "repacked")
     assert hashes(tmp_path / "repacked", "*.tar") == hashes(whole, "*.tar")
 
+    assert "checksums on" in run("bench", whole, "--seconds", 0.01, "--batch-size", 2)
+
     lines = run("inspect", whole).partition("To load it:\n")[2]
     exec("if True:\n" + lines, names := {})
     want = list(names["dataset"])

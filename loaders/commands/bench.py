@@ -15,6 +15,7 @@ from loaders.loader import Loader
 from loaders.planning.nesting import map_nested
 from loaders.reading.kernel import KERNELS, NUMPY
 from loaders.recipes import default_recipe
+from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Recipe
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.processes import usable_cores
@@ -57,7 +58,7 @@ def _throughput(loader: Iterable[Any], seconds: float) -> _Throughput:
 def _recipe_for(dataset: Dataset, split: str) -> Recipe:
     """The layout's own, with stand-ins for what only the user could supply."""
     recipe: Any = default_recipe(dataset.layout)
-    if hasattr(recipe, "tokenizer"):
+    if isinstance(recipe, AudioText):
         recipe = replace(recipe, tokenizer=_byte_ids)
     if hasattr(recipe, "with_target"):
         recipe = replace(recipe, with_target="target" in dataset.table(split).tensors)
