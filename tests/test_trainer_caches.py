@@ -276,3 +276,23 @@ def test_a_source_without_a_layout_is_told_what_it_has_and_lacks(tmp_path, names
         (tmp_path / "s" / name).write_bytes(b"")
     output = converted(tmp_path / "s", status=1)
     assert said in output and "--layout files" in output and "DatasetWriter" in output
+
+
+def test_ltx_keeps_captions_names_what_has_no_latents_and_needs_some(tmp_path):
+    caches.ltx(tmp_path / "s", 2)
+    latents = tmp_path / "s/.precomputed/latents/v"
+    (latents / "0.txt").write_text("words")
+    (latents / "1.pt").unlink()
+    assert "in audio_latents but not in latents: v/1" in run("convert", tmp_path / "s", tmp_path / "d")
+    assert in_order(tmp_path / "d")[0]["meta"][0]["text"] == "words"
+    (latents / "0.pt").unlink()
+    shutil.rmtree(tmp_path / "s/.precomputed/audio_latents")
+    assert "no .pt file in latents/" in converted(tmp_path / "s", status=1)
+
+
+def test_a_caption_extension_may_have_dots_and_folders_outrank_detection(tmp_path):
+    caches.sd_scripts(source := tmp_path / "s", 1)
+    (source / "1_red cat/0.wd14.txt").write_text("tags")
+    assert "ends in that" in converted(source, "--caption-extension", ".wd41.txt", status=2)
+    assert in_order(converted(source, "--caption-extension", ".wd14.txt"))[0]["captions"] == ["tags"]
+    assert "layout is files" in run("convert", source, tmp_path / "d", "--folder", "a=1_red cat", "--dry-run")

@@ -151,3 +151,23 @@ def test_patch_counts_tokens_for_a_budget(dest, rows):
 def test_a_wrong_keyword_is_refused_when_the_dataset_is_made(dest, options, message):
     with pytest.raises((ValueError, wds_tools.DataError), match=message):
         loaders.ShardDataset(dest, loaders.Windows(**options))
+
+
+def test_a_stored_mask_is_padded_and_dropped_with_its_tensor(tmp_path):
+    with wds_tools.DatasetWriter(tmp_path / "d") as writer:
+        for number in (1, 3):
+            writer.write(number, {"text": text(number), "text_mask": (torch.arange(1 + number) < number).long()})
+    dataset = loaders.ShardDataset(
+        tmp_path / "d", loaders.Windows(pad={"text": 3}), batch_size=2, bucket=True, shuffle=False
+    )
+    same(next(iter(dataset))["text_mask"], torch.tensor([[True, False, False], [True, True, True]]))
+    assert not dataset.fetch(3, dropout={"text": 1})["text_mask"].any()
+
+
+def test_padding_the_main_tensors_time_axis_keeps_the_length_and_the_budget(tmp_path):
+    with wds_tools.DatasetWriter(tmp_path / "d", time_axis={"text": 0}) as writer:
+        for number in range(4):
+            writer.write(number, {"text": text(number)})
+    assert in_order(tmp_path / "d", loaders.Windows(9, pad={"text": None}))[0]["text"].shape == (1, 9, 2)
+    batches = in_order(tmp_path / "d", loaders.Windows(pad={"text": 10}), batch_size=4, max_tokens=20)
+    assert [batch["text"].shape for batch in batches] == [(2, 10, 2)] * 2

@@ -1,18 +1,18 @@
 """The general recipe: windows along time, with padding, shared rows, a reference step and dropout as needed."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from loaders.order.draws import Draws
-from loaders.planning.dtypes import CARRIERS, pad_bits, torch_dtype
-from loaders.planning.field import Built, Field
+from loaders.planning.dtypes import pad_bits, torch_dtype
+from loaders.planning.field import Field
 from loaders.recipes import parts
 from loaders.recipes.base import WINDOW, Examples, Index, with_stored_tensors
 from loaders.recipes.joins import Join
+from loaders.recipes.masking import blanked, with_drops, with_pads
 from wds_tools.dataset.table import Table
 from wds_tools.names import beside
 from wds_tools.units import require_fraction, require_integer, some
@@ -146,7 +146,8 @@ class Windows:
         return max(table.tensors, key=axes_and_size)
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
-        table, clips, pad = index.table, examples.clip, self.pad or {}
+        table, clips = index.table, examples.clip
+        pad = {key for name in self.pad or () for key in (name, f"{name}_mask")}
         timed = table.time_axes(clips)
         names = self._chosen(table.tensors)
         codes = []
@@ -166,6 +167,9 @@ class Windows:
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
         table, clips = index.table, examples.clip
         steps = -(-table.steps(clips) // self.step) if self.length is None else np.full(len(clips), self.length)
+        main = next(iter(table.time_axes(clips).values()), None)
+        if main and main.axis == 0 and (padded_steps := (self.pad or {}).get(main.name)):
+            steps = np.full(len(clips), padded_steps)
         if self.patch:
             return parts.patch_tokens(table, self._main(table, clips), clips, self.patch, steps)
         return steps
@@ -205,10 +209,7 @@ class Windows:
             fields |= beside(fields, joined_fields)
             columns |= joined_columns
 
-        for name, length in (self.pad or {}).items():
-            if name in fields:
-                fields[name] = parts.padded(fields[name], length, f"{name}_mask")
-        tensors = _with_drops(fields, drops)
+        tensors = with_drops(with_pads(fields, self.pad or {}), drops)
         return with_stored_tensors(own, tensors | beside(tensors, columns))
 
     def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
@@ -235,7 +236,7 @@ class Windows:
         columns = {name: parts.column(table, column, rows) for name, column in join.columns().items()}
         if join.null is None and join.column in (self.dropout or {}):
             drops |= {name: is_dropped | drops.get(name, False) for name in fields}
-            columns = {name: _blanked(values, is_dropped) for name, values in columns.items()}
+            columns = {name: blanked(values, is_dropped) for name, values in columns.items()}
         return fields, columns
 
 
@@ -243,34 +244,3 @@ def _with_axis_0(timed: Mapping[str, Any], name: str) -> slice:
     """The first axis and any time axis."""
     axis = timed[name].axis if name in timed else 0
     return slice(0, axis + 1, max(axis, 1))
-
-
-def _blanked(values: np.ndarray | list[Any], is_dropped: np.ndarray) -> np.ndarray | list[Any]:
-    if isinstance(values, np.ndarray):
-        return np.where(is_dropped, values.dtype.type(0), values)
-    pairs = zip(values, is_dropped.tolist(), strict=True)
-    return [("" if isinstance(value, str) else None) if drops else value for value, drops in pairs]
-
-
-def _with_drops(fields: dict[str, Field], drops: dict[str, np.ndarray]) -> dict[str, Any]:
-    """A dropped tensor is not read. Its mask is false, whether it is the stored NAME_mask or one that is added."""
-    tensors: dict[str, Any] = dict(fields)
-    for name, is_dropped in drops.items():
-        mask = f"{name}_mask"
-        if mask in fields and mask not in drops:
-            tensors[mask] = replace(fields[mask], blank=is_dropped, pad_value=0)
-        if name not in fields:
-            continue
-        field = tensors[name] = replace(fields[name], blank=is_dropped)
-        if mask not in fields and not field.masks and not name.endswith("_mask"):
-            field.masks = {mask: next(iter(field.pad_to), 0)}
-        if field.pad_value != 0:
-            tensors[name] = Built((is_dropped, field), _zeroed)
-    return tensors
-
-
-def _zeroed(pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    is_dropped, tensor = pair
-    bits = tensor.view(CARRIERS.get(tensor.dtype.itemsize, tensor.dtype))
-    bits.masked_fill_(is_dropped.view(-1, *[1] * (tensor.ndim - 1)), 0)
-    return tensor

@@ -38,10 +38,12 @@ ClipFiles = list[tuple[str, SourcePath]]  # each with the NAME of its folder, or
 
 
 class _Folder:
-    def __init__(self, name: str, path: SourcePath, names: list[str] | None = None) -> None:
+    def __init__(
+        self, name: str, path: SourcePath, names: list[str] | None = None, extensions: Sequence[str] = EXTENSIONS
+    ) -> None:
         self.name, self.path = name, path
         names = sorted(walk(path)) if names is None else names
-        self.clips, self.sidecars = by_stem(names, EXTENSIONS), by_stem(names, _SIDECARS)
+        self.clips, self.sidecars = by_stem(names, extensions), by_stem(names, _SIDECARS)
 
     def files_of(self, clip: str) -> ClipFiles:
         return [(self.name, self.path / name) for name in self.clips.get(clip, {}).values()]
@@ -81,7 +83,9 @@ class AnyFiles(Layout):
 
     def _ltx_root(self) -> SourcePath | None:
         for root in (self.root, self.root / ".precomputed") if self.root.is_dir() else ():
-            if (root / _LTX_CONDITIONS).is_dir() and any((root / name).is_dir() for name in _LTX_LATENTS):
+            conditions = root / _LTX_CONDITIONS
+            has_folders = conditions.is_dir() and any((root / name).is_dir() for name in _LTX_LATENTS)
+            if has_folders and any(name.endswith(".pt") for name in walk(conditions)):
                 return root
         return None
 
@@ -89,9 +93,7 @@ class AnyFiles(Layout):
         """Chosen folders or LTX's show the layout for certain."""
         if self._named or self.drop_objects:
             return "--folder" if self._named else "--drop-objects"
-        root = self._ltx_root()
-        is_ltx = root and any(name.endswith(".pt") for name in walk(root / _LTX_CONDITIONS))
-        return f"LTX's {_LTX_CONDITIONS}/" if is_ltx else None
+        return f"LTX's {_LTX_CONDITIONS}/" if self._ltx_root() else None
 
     def last_evidence(self) -> str | None:
         return next((name for files in self._single_folder().clips.values() for name in files.values()), None)
@@ -122,18 +124,22 @@ class AnyFiles(Layout):
         if ltx_root:
             names = sorted(path.name for path in ltx_root.iterdir() if path.is_dir() and path.name[0] != ".")
             paths = [ltx_root / name for name in names]
-            folders = [
-                _Folder(path.name, path, sorted(each for each in walk(path) if each.endswith(".pt"))) for path in paths
-            ]
+            folders = [_Folder(path.name, path, extensions=["pt"]) for path in paths]
             ranks = {name: rank for rank, name in enumerate(_LTX_LATENTS)}
-            return sorted((each for each in folders if each.clips), key=lambda each: ranks.get(each.name, len(ranks)))
+            folders = sorted((each for each in folders if each.clips), key=lambda each: ranks.get(each.name, 2))
+            if folders[0].name not in _LTX_LATENTS:
+                raise DataError(
+                    f"{ltx_root} has LTX's {_LTX_CONDITIONS}/, but no .pt file in latents/. Finish preprocessing, or "
+                    "name the folders with --folder."
+                )
+            return folders
         for name, folder in self._named.items():
             if not (self.root / folder).is_dir():
                 raise ValueError(f"--folder {name}={folder} names {self.root / folder}, which is not a folder.")
         return [_Folder(name, self.root / folder) for name, folder in self._named.items()] or [self._single_folder()]
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        ltx_root = None if self._named or not self.evidence() else self._ltx_root()
+        ltx_root = None if self._named else self._ltx_root()
         folders = self._folders(ltx_root)
         tensors: set[str] = set()
         dropped: set[str] = set()
@@ -158,8 +164,9 @@ class AnyFiles(Layout):
             yield f"Folders: {some([folder.name for folder in folders], 20)}."
         if left_out:
             yield f"Left out, with no {_LTX_CONDITIONS}: {some(sorted(left_out), 50)}."
-        for folder in folders[1:] if self._named else ():
-            if unused := sorted(folder.clips.keys() - first.clips.keys()):
+        listed = first.clips.keys() | (set(map(_older_condition, first.clips)) if ltx_root else set())
+        for folder in folders[1:]:
+            if unused := sorted(folder.clips.keys() - listed):
                 yield f"Left out, being in {folder.name} but not in {first.name}: {some(unused)}."
         if dropped:
             yield f"Objects were replaced by None under: {some(sorted(dropped), 50)}."
@@ -239,14 +246,18 @@ def _partners(folders: list[_Folder], clip: str) -> ClipFiles:
     return [file for folder in folders for file in folder.files_of(clip)]
 
 
+def _older_condition(clip: str) -> str:
+    parent, name = posixpath.split(clip)
+    return posixpath.join(parent, re.sub("^latent_", "condition_", name))
+
+
 def _ltx_files(folders: list[_Folder], clip: str) -> ClipFiles:
     """Empty if the clip has no conditions. Other partners are optional, as a silent video has no audio."""
     files = []
     for folder in folders:
         own = folder.files_of(clip)
         if folder.name == _LTX_CONDITIONS:
-            parent, name = posixpath.split(clip)
-            own = own or folder.files_of(posixpath.join(parent, re.sub("^latent_", "condition_", name)))
+            own = own or folder.files_of(_older_condition(clip))
             if not own:
                 return []
         files += own

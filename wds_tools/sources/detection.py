@@ -22,6 +22,7 @@ def detect(
             telling = [name for name in layout.telling_options if name in options and name in options_of(layout)]
             candidates.append(layout(listing=files, **settings, **{name: options[name] for name in telling}))
 
+    candidates.sort(key=lambda each: options.keys().isdisjoint(each.telling_options))  # what was asked for comes first
     found = {}
     for candidate in candidates:
         if evidence := candidate.evidence():

@@ -114,12 +114,15 @@ class SdScriptsCache(Layout):
         present = set(self.files.names)
         has_text = any(self._text_name(each.stem) in present for each in caches)
         extensions = [self.caption_extension.lstrip(".").lower()] if self.caption_extension else ["txt", "caption"]
-        captions = by_stem(self.files.names, extensions)
+        captions = _captions(self.files.names, extensions)
+        if self.caption_extension and not captions:
+            raise ValueError(
+                f"--caption-extension is {self.caption_extension}, but no file in {self.root} ends in that."
+            )
         text_entry = cache(self._text_entry)
 
         def scan_one(each: _Cache) -> list[Entry]:
-            caption = next(filter(None, map(captions.get(each.stem, {}).get, extensions)), None)
-            clips = self._clip_entries(each, caption)
+            clips = self._clip_entries(each, captions.get(each.stem))
             if not has_text or not clips:
                 return clips
             if self._text_name(each.stem) not in present:
@@ -148,7 +151,12 @@ class SdScriptsCache(Layout):
         yield f"Architecture {self.architecture}, {'with' if has_text else 'without'} text outputs."
         repeats = [f"{name}: {counted(count, 'clip')} x {times}" for (name, times), count in folders.items()]
         yield f"Repeats in an epoch: {some(repeats, 100)}."
-        for names, why in ((orphans, "as their images were deleted"), (others, "as they hold no latents")):
+        foreign = [each.name for each in self._caches() if each.architecture not in (None, self.architecture)]
+        for names, why in (
+            (orphans, "as their images were deleted"),
+            (others, "as they hold no latents"),
+            (foreign, "as their names are of another architecture"),
+        ):
             if names:
                 yield f"Left out, {why}: {some(names, 50)}."
 
@@ -208,6 +216,14 @@ class SdScriptsCache(Layout):
             return Clip(tensors=load_npz(self.root / name, wanted=_is_output))
         keys = {tensor + ending for tensor in _TENSORS}
         return Clip(tensors=_tensors_of(load_npz(self.root / name, wanted=keys.__contains__), ending))
+
+
+def _captions(names: list[str], extensions: list[str]) -> dict[str, str]:
+    """By stem. An earlier extension wins, and one may have dots of its own, as `wd14.txt` does."""
+    found: dict[str, str] = {}
+    for extension in reversed(extensions):
+        found |= {name[: -len(extension) - 1]: name for name in names if name.lower().endswith(f".{extension}")}
+    return found
 
 
 def _is_output(key: str) -> bool:

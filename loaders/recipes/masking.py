@@ -1,0 +1,64 @@
+"""`pad` and `dropout` of `Windows`, and the masks that go with them. A tensor's stored NAME_mask is its mask."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders.planning.dtypes import CARRIERS
+from loaders.planning.field import Built, Field
+from loaders.recipes.parts import padded
+
+
+def with_pads(fields: dict[str, Field], pad: Mapping[str, int | None]) -> dict[str, Field]:
+    fields = dict(fields)
+    for name in (name for name in pad if name in fields):
+        field, mask = fields[name], f"{name}_mask"
+        length = pad[name] or field.pad_to.get(0)
+        if mask in fields and _is_mask_of(field, fields[mask]):
+            # A mask made from the stored length would call the encoder's own padding real.
+            fields[name] = replace(field, pad_to={**field.pad_to, 0: length})
+            fields[mask] = replace(fields[mask], pad_to={0: length}, pad_value=0, dtype=torch.bool)
+        else:
+            fields[name] = padded(field, length, mask)
+    return fields
+
+
+def _is_mask_of(field: Field, mask: Field) -> bool:
+    """Whether it has one value for each item of the field's first axis."""
+    axes = mask.table.over_types(mask.tensor, lambda kind: len(kind.shape) if kind else 0, mask.rows)
+    items, values = [each.table.lengths(each.tensor, each.rows, 0) for each in (field, mask)]
+    return bool((axes == 1).all()) and np.array_equal(items, values)
+
+
+def blanked(values: np.ndarray | list[Any], is_dropped: np.ndarray) -> np.ndarray | list[Any]:
+    if isinstance(values, np.ndarray):
+        return np.where(is_dropped, values.dtype.type(0), values)
+    pairs = zip(values, is_dropped.tolist(), strict=True)
+    return [("" if isinstance(value, str) else None) if drops else value for value, drops in pairs]
+
+
+def with_drops(fields: dict[str, Field], drops: dict[str, np.ndarray]) -> dict[str, Any]:
+    """A dropped tensor is not read. Its mask is false, whether it is the stored NAME_mask or one that is added."""
+    tensors: dict[str, Any] = dict(fields)
+    for name, is_dropped in drops.items():
+        mask = f"{name}_mask"
+        if mask in fields and mask not in drops:
+            tensors[mask] = replace(fields[mask], blank=is_dropped, pad_value=0)
+        if name not in fields:
+            continue
+        field = tensors[name] = replace(fields[name], blank=is_dropped)
+        if mask not in fields and not field.masks and not name.endswith("_mask"):
+            field.masks = {mask: next(iter(field.pad_to), 0)}
+        if field.pad_value != 0:
+            tensors[name] = Built((is_dropped, field), _zeroed)
+    return tensors
+
+
+def _zeroed(pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    is_dropped, tensor = pair
+    bits = tensor.view(CARRIERS.get(tensor.dtype.itemsize, tensor.dtype))
+    bits.masked_fill_(is_dropped.view(-1, *[1] * (tensor.ndim - 1)), 0)
+    return tensor
