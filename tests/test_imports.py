@@ -20,7 +20,7 @@ def imported_by(path):
         ("wds_tools/**/*.py", ("loaders", "shardify", "benchmarks"), ()),
         ("loaders/**/*.py", ("shardify", "benchmarks"), ()),
         ("loaders/**/*.py", ("wds_tools.sources",), ("stream_spans.py",)),
-        ("wds_tools/**/*.py", ("torch",), ("teacher_latents.py", "tensors.py")),  # the second if given a tensor
+        ("wds_tools/**/*.py", ("torch",), ("torch_files.py", "tensors.py")),  # the second if given a tensor
         ("wds_tools/format/*.py", ("wds_tools.converting", "wds_tools.sources", "wds_tools.validating"), ()),
         ("loaders/order/*.py", ("torch", "wds_tools", "os", "random"), ()),
         ("loaders/planning/*.py", ("wds_tools.storage", "os"), ()),
