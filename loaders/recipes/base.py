@@ -34,9 +34,6 @@ class Index:
     def shared(self, name: str) -> Table:
         return self._dataset.table(SHARED + name)
 
-    def has_shared(self, name: str) -> bool:
-        return self._dataset.has_table(SHARED + name)
-
     def require(
         self, recipe: object, layout: str, *, columns: Collection[str] = (), tensors: Collection[str] = ()
     ) -> None:

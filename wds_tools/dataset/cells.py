@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _NUMBERS = {pa.int32(): "i4", pa.int64(): "i8", pa.uint32(): "u4", pa.uint64(): "u8", pa.float64(): "f8"}
 _TEXT_OFFSETS = {pa.string(): "i4", pa.large_string(): "i8"}
@@ -17,6 +18,12 @@ def _view(array: Any, kind: str, count: int) -> np.ndarray:
 def numbers(array: Any) -> np.ndarray:
     """A view of an array of numbers. Nulls hold anything."""
     return _view(array, str(array.type).replace("double", "float64"), len(array))
+
+
+def repeated_values(array: Any) -> Any:
+    """Each value other than null that stands more than once."""
+    counts = array.drop_null().value_counts()
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
 
 
 def getter(array: Any) -> Callable[[int], Any]:

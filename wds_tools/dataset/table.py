@@ -147,6 +147,10 @@ class Table:
             return np.zeros(len(rows), bool)
         return np.asarray(pc.equal(self._take("key", rows), ""))
 
+    def revisions(self) -> np.ndarray:
+        """For each row, the revision that wrote it."""
+        return np.array([shard.revision for shard in self.info.shards])[self.shard[self.first[:-1]]]
+
     def shard_of(self, row: int) -> StoredFile:
         return self.info.shards[self.shard[self.first[row]]]
 

@@ -28,8 +28,7 @@ _MAX_GAPS_A_ROW = 1 << 16  # more than there are ranks
 
 def is_undone(dataset: "Dataset", written: Table) -> np.ndarray:
     """For each row, whether a revert took back the revision that wrote it."""
-    undone = dataset.manifest.overlay.undone
-    return np.array([shard.revision in undone for shard in written.info.shards])[written.shard[written.first[:-1]]]
+    return np.isin(written.revisions(), list(dataset.manifest.overlay.undone))
 
 
 def splits_now(dataset: "Dataset", written_split: str) -> Any:
@@ -50,7 +49,7 @@ def splits_now(dataset: "Dataset", written_split: str) -> Any:
 def shared_row_numbers(written: Table) -> np.ndarray:
     """The number by which clips refer to each row of a shared table."""
     numbers = np.arange(len(written))
-    revisions = np.array([shard.revision for shard in written.info.shards])[written.shard[written.first[:-1]]]
+    revisions = written.revisions()
     for revision in written.info.numbered_by_id:
         rows = np.flatnonzero(revisions == revision)
         ids = written.ids(rows)

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.table import CLIP_COLUMNS
 from wds_tools.editing.draft import Draft
-from wds_tools.editing.user_tables import UserTable, comparable_keys, positions_in
+from wds_tools.editing.user_tables import UserTable, comparable_keys
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_COLUMNS
 from wds_tools.format.metadata import MAX_COLUMNS
@@ -19,8 +20,9 @@ from wds_tools.units import counted, some
 def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     _check_names(draft, table, replace)
     stored = joining_column(draft, on)
-    _refuse_repeats(table, on, comparable_keys(table, stored.type))
-    positions = positions_in(table, stored)
+    keys = comparable_keys(table, stored.type)
+    _refuse_repeats(table, on, keys)
+    positions = pc.index_in(stored, value_set=keys, skip_nulls=True)
     is_matched = np.asarray(positions.is_valid())
     if not is_matched.any():
         raise DataError(
@@ -88,8 +90,7 @@ def _check_names(draft: Draft, table: UserTable, replace: bool) -> None:
 
 
 def _refuse_repeats(table: UserTable, on: str, keys: Any) -> None:
-    counts = keys.drop_null().value_counts()
-    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    repeated = repeated_values(keys)
     if len(repeated):
         rows = pc.indices_nonzero(pc.equal(keys, repeated[0]).fill_null(False))[:2].to_pylist()
         raise DataError(

@@ -13,8 +13,7 @@ def changes_by_revision(dataset: Dataset) -> dict[int, list[str]]:
     """Sentences for each revision, oldest first."""
     written = defaultdict(list)
     for name in dataset.manifest.written_splits:
-        table = dataset.written_table(name)
-        revisions = np.array([shard.revision for shard in table.info.shards])[table.shard[table.first[:-1]]]
+        revisions = dataset.written_table(name).revisions()
         for revision, count in zip(*np.unique(revisions, return_counts=True), strict=True):
             written[int(revision)].append(f"{counted(int(count), 'clip')} to {name}")
     changes: dict[int, list[str]] = {revision: [] for revision in range(1, dataset.revision + 1)}

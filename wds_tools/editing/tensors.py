@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.picks import Picks
 from wds_tools.dataset.table import Table
@@ -32,8 +33,7 @@ class _Clips:
         self.steps = np.concatenate([split.table.steps(split.rows) for split in splits])
         self.split_of = np.arange(len(splits)).repeat([len(split.rows) for split in splits])
         self.rows = np.concatenate([split.rows for split in splits])
-        counts = self.ids.value_counts()
-        if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
+        if repeated := repeated_values(self.ids).to_pylist():
             raise DataError(f"{url} has several clips with one id, so they cannot be joined by it: {some(repeated)}.")
 
     def stores(self, tensor: str) -> np.ndarray:

@@ -203,11 +203,6 @@ def _typed_values(values: list[Any]) -> tuple[Any, Type]:
     return pa.array([conform(row, columns)["it"] for row in rows], arrow_type(columns["it"])), columns["it"]
 
 
-def positions_in(table: UserTable, stored: Any) -> Any:
-    """For each of the dataset's values, the first row of `table` that has it, or null."""
-    return pc.index_in(stored, value_set=comparable_keys(table, stored.type), skip_nulls=True)
-
-
 def comparable_keys(table: UserTable, kind: Any) -> Any:
     """The keys in the type of the dataset's column: a CSV has only text, and JSON may have 7 for the id "7"."""
     keys = table.keys

@@ -17,6 +17,11 @@ from wds_tools.format.keys import stem_of
 from wds_tools.writing.receipts import Receipt
 
 
+def rows_in(dataset: Dataset | None, table: str) -> int:
+    """New shared rows are numbered from here, by the ranks and by the commit alike."""
+    return len(dataset.table(table)) if dataset and dataset.has_table(table) else 0
+
+
 class AlreadyStored:
     def __init__(self, dataset: Dataset | None, receipts: Mapping[str, list[Receipt]]) -> None:
         self._dataset = dataset
@@ -56,7 +61,7 @@ class AlreadyStored:
         return False
 
     def rows_in_dataset(self, table: str) -> int:
-        return len(self._dataset.table(table)) if self._dataset and self._dataset.has_table(table) else 0
+        return rows_in(self._dataset, table)
 
     def shared_numbers(self, table: str, *, rank: int, world_size: int) -> dict[Content, int]:
         """The number of each stored row. Of equal rows, the first that this rank would have shared counts."""

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.opened import Dataset, read_manifest
 from wds_tools.dataset.references import flat_numbers
 from wds_tools.errors import DataError
@@ -18,6 +19,7 @@ from wds_tools.format.manifest import CUSTOM, Manifest, TableInfo
 from wds_tools.processes import map_threads
 from wds_tools.storage import Store
 from wds_tools.units import some
+from wds_tools.writing.already_stored import rows_in
 from wds_tools.writing.assembly import commit_receipts
 from wds_tools.writing.claim import Claim
 from wds_tools.writing.receipts import Receipt, load_receipt
@@ -120,8 +122,7 @@ def _refuse_repeats(store: Store, ranks: list[RankReceipts]) -> None:
         for rank in ranks:
             receipts = [each for table, own in rank.items() if column == "key" or not family(table) for each in own]
             by_rank.append(pa.chunked_array(list(_first_samples(receipts, column)), pa.large_string()).unique())
-        counts = pa.chunked_array(by_rank).value_counts()
-        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist()
+        repeated = repeated_values(pa.chunked_array(by_rank)).to_pylist()
         if repeated:
             writers = [f"rank {rank}" for rank, ids in enumerate(by_rank) if pc.index(ids, repeated[0]).as_py() >= 0]
             raise DataError(
@@ -136,10 +137,6 @@ def _given_numbers(receipts: list[Receipt]) -> np.ndarray:
     return np.array([int(each) for ids in _first_samples(receipts, "clip") for each in ids.to_pylist()], np.int64)
 
 
-def _rows_before(base: Dataset | None, table: str) -> int:
-    return len(base.table(table)) if base and base.has_table(table) else 0
-
-
 def _check_references(job: WriterJob, base: Dataset | None, receipts: RankReceipts) -> None:
     """A rank can check only the numbers that it gave out itself."""
     clips = [receipt for table, own in receipts.items() if not family(table) for receipt in own]
@@ -148,7 +145,7 @@ def _check_references(job: WriterJob, base: Dataset | None, receipts: RankReceip
         if not columns and not base:
             warnings.warn(f"references names {column!r}, which no clip has in its metadata.", stacklevel=2)
         used = np.concatenate([np.zeros(0, np.int64), *(flat_numbers(each)[0] for each in columns)])
-        unknown = np.setdiff1d(used[used >= _rows_before(base, table)], _given_numbers(receipts.get(table, [])))
+        unknown = np.setdiff1d(used[used >= rows_in(base, table)], _given_numbers(receipts.get(table, [])))
         if len(unknown):
             raise DataError(
                 f"Clips refer in {column} to row {some(unknown.tolist())} of {table}, which no rank shared. "
@@ -168,7 +165,7 @@ def _planned(job: WriterJob, base: Dataset | None, receipts: RankReceipts) -> Ma
         if not family(name):
             info = replace(info, references=job.references)
         elif name.startswith(SHARED) and name in receipts:
-            numbers = _given_numbers(receipts[name]) - _rows_before(base, name)
+            numbers = _given_numbers(receipts[name]) - rows_in(base, name)
             if not np.array_equal(numbers, np.arange(len(numbers))):
                 info = replace(info, numbered_by_id=(*info.numbered_by_id, planned.revision))
         tables[name] = info
