@@ -11,12 +11,14 @@ import webdataset as wds
 from loaders import compat
 from loaders.order.base import Cursor
 from loaders.schedules.base import Schedule
+from loaders.schedules.position import NextWeights
 from loaders.schedules.ranks import this_worker
 from loaders.schedules.shared_epoch import SharedEpoch
-from loaders.schedules.state import count_in, cursor_in, make_state, require_counted, require_same
+from loaders.schedules.state import count_in, cursor_in, make_state, next_weights_in, require_counted, require_same
 from wds_tools.units import require_integer
 
 ALL_WORKERS = "all"  # the `share` of a state that is not just one worker's
+_WEIGHTS_UNDER_TORCHDATA = "StatefulDataLoader cannot resume this Mix exactly after set_weights. Use loaders.Loader."
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         super().__init__()
         self.pipeline = [None]  # stands for the source, which depends on who iterates
         self.schedule = schedule
-        self.shared_epoch = SharedEpoch()
+        self.shared_epoch = SharedEpoch(schedule.turns)
         self._progress = _WorkerProgress()
 
     def __len__(self) -> int:
@@ -72,7 +74,7 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         """`read(start)` with this dataset's stages applied. If they repeat it, each round is the next epoch."""
         if len(self.pipeline) == 1 and self.repetitions == 1:
             return read(start)
-        later_epochs = map(Cursor, itertools.count(start.epoch + 1))
+        later_epochs = map(start.at_epoch, itertools.count(start.epoch + 1))
         cursors = itertools.chain([start], later_epochs)
         pipeline = wds.DataPipeline(lambda: read(next(cursors)), *self.pipeline[1:])
         pipeline.repetitions = self.repetitions
@@ -83,20 +85,28 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         self._refuse_second_sharding()
         worker = this_worker()
         shared, progress = self.shared_epoch, self._progress
-        epoch = shared.epoch_in_worker() if worker.workers else shared.epoch
-        start = progress.start
-        if start is None or not progress.was_loaded:
-            start = Cursor(epoch)
+        loaded = progress.start if progress.was_loaded else None
+        if worker.workers:
+            weight_changes, start = shared.start_in_worker()
+            epoch = start.epoch
+            if loaded and start.mixture:
+                raise ValueError(_WEIGHTS_UNDER_TORCHDATA)
+            start = loaded or start
+        else:
+            weight_changes, epoch = shared.weight_changes, shared.epoch
+            start = shared.start_here(loaded)
+        if not loaded:
             progress.restart(start)
             if worker.number == 0:
                 self._warn_if_repeated(epoch)
+        progress.start = start
         progress.was_loaded = False
 
         def read(cursor: Cursor) -> Iterator[Any]:
             if worker.number == 0:
-                shared.note_stock_pass(epoch, worker.workers)
+                shared.note_stock_pass(epoch, worker.workers, weight_changes)
             done_before = progress.yielded if cursor == start else 0
-            for batch in self.schedule.batches(cursor, skip=done_before):
+            for batch in map(self.schedule.reported, self.schedule.batches(cursor, skip=done_before)):
                 progress.yielded += 1
                 yield batch
                 del batch  # or its memory would stay lent while the next one is read
@@ -125,21 +135,35 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         workers = this_worker().workers
         if not workers and self.shared_epoch.is_read_elsewhere():
             raise ValueError("Only the loader knows what was delivered. Use loaders.Loader and its state_dict().")
-        cursor = self._progress.start or Cursor(self.shared_epoch.epoch)
+        mixture, next_weights = self.shared_epoch.weighting()
+        cursor = self._progress.start or Cursor(self.shared_epoch.epoch, mixture=mixture)
+        if workers and (cursor.mixture or next_weights):
+            raise ValueError(_WEIGHTS_UNDER_TORCHDATA)
         yielded = self._progress.yielded
         if workers <= 1:  # its share is the whole, so the state can go to any loader
             cursor = self.schedule.advance(cursor, yielded)
             yielded = 0
-        return make_state(self.schedule, cursor) | {"yielded": yielded, "share": self._share()}
+        waiting = NextWeights(next_weights) if next_weights else None
+        return make_state(self.schedule, cursor, waiting) | {"yielded": yielded, "share": self._share()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned."""
         cursor = cursor_in(state, self.schedule)
         require_same({"share": state.get("share", ALL_WORKERS)}, {"share": self._share()})
         yielded = count_in(state, "yielded", 0)
+        self._load_weights(cursor, next_weights_in(state, self.schedule), compat.is_told_by_torchdata())
         self._progress.restart(cursor)
         self._progress.yielded = yielded
         self._progress.was_loaded = True
+
+    def _load_weights(self, cursor: Cursor, waiting: NextWeights | None, is_late: bool) -> None:
+        """torchdata loads a state only when the pass begins, so a `set_weights` may have come before or after it."""
+        _, unused_weights = self.shared_epoch.weighting()
+        if not (cursor.mixture or waiting or unused_weights or self.shared_epoch.weight_changes):
+            return
+        if this_worker().workers or (is_late and unused_weights):
+            raise ValueError(_WEIGHTS_UNDER_TORCHDATA)
+        self.shared_epoch.keep_weighting(cursor.mixture, waiting.weights if waiting else None)
 
     def _share(self) -> str:
         workers = this_worker().workers

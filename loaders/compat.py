@@ -66,10 +66,25 @@ def is_asked_by_skip_first_batches() -> bool:
     return asker.f_code.co_name == "skip_first_batches" and asker.f_globals.get("__name__") == _ACCELERATE_LOADERS
 
 
+def epoch_of_transformers_trainer() -> int | None:
+    """The epoch that a Hugging Face Trainer is resuming, if one is among the callers."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") == "transformers.trainer" and type(frame.f_locals.get("epoch")) is int:
+            return int(frame.f_locals["epoch"])
+        frame = frame.f_back
+    return None
+
+
 def is_told_by_lightning() -> bool:
     """Whether Lightning, which tells every loader of each epoch that it begins, is what called the caller."""
     teller = sys._getframe(2)
     return teller.f_code.co_name == "_set_sampler_epoch" and "lightning" in teller.f_globals.get("__name__", "")
+
+
+def is_told_by_torchdata() -> bool:
+    """Whether torchdata's StatefulDataLoader is what called the caller."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torchdata.")
 
 
 @cache

@@ -1,22 +1,23 @@
 """ShardDataset: batches from one split of one dataset."""
 
 import operator
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from loaders.batches import Batches
+from loaders.map_style import MapStyle
 from loaders.planning.field import Field
 from loaders.reading.disk_cache import DiskCache
 from loaders.reading.file_reader import make_reader
 from loaders.recipes import default_recipe
 from loaders.recipes.base import Recipe
-from loaders.schedules.catalog import Settings
+from loaders.schedules.bucket_sizes import SizeOfShape
 from loaders.schedules.fetching import plan_fetch
 from loaders.schedules.ranks import GivenRanks
+from loaders.schedules.settings import Settings
 from loaders.schedules.split import SplitSchedule
 from wds_tools.dataset.opened import open_dataset
 from wds_tools.dataset.where import Condition
@@ -40,7 +41,7 @@ class ShardDataset(Batches):
         recipe: Recipe | None = None,
         *,
         split: str = "train",
-        batch_size: int = 1,
+        batch_size: int | Callable[[tuple[int, ...]], int] = 1,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -49,19 +50,22 @@ class ShardDataset(Batches):
         world_size: int | None = None,
         bucket: bool = False,
         max_tokens: int | None = None,
+        pack: bool = False,
+        weights: str | None = None,
         where: Sequence[Condition] | None = None,
+        skip_bad: int = 0,
         cache_dir: Location | None = None,
         cache_size: int | str | None = None,
         verify: bool = True,
         revision: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        require_integer("batch_size", batch_size, 1)
+        if not callable(batch_size):
+            require_integer("batch_size", batch_size, 1)
+        require_integer("skip_bad", skip_bad, 0)
         require_integer("seed", seed, -(1 << 63))
         if max_tokens is not None:
             require_integer("max_tokens", max_tokens, 1)
-            if batch_size == 1:
-                warnings.warn("batch_size caps the count under max_tokens, and is 1. Raise it.", stacklevel=2)
         if recipe is not None and (isinstance(recipe, type) or not hasattr(recipe, "plan")):
             raise ValueError(f"recipe must be an object such as loaders.TensorRows(), got {recipe!r}")
         if cache_size is not None and cache_dir is None:
@@ -73,14 +77,17 @@ class ShardDataset(Batches):
         settings = Settings(
             split=split,
             recipe=default_recipe(stored.layout) if recipe is None else recipe,
-            batch_size=int(batch_size),
+            batch_size=SizeOfShape(batch_size) if callable(batch_size) else int(batch_size),
             shuffle=bool(shuffle),
             seed=int(seed),
             drop_last=bool(drop_last),
             even=bool(even),
             bucket=bool(bucket),
             max_tokens=None if max_tokens is None else int(max_tokens),
+            pack=bool(pack),
+            weights=weights,
             where=where,
+            skip_bad=int(skip_bad),
         )
         disk = DiskCache.open(stored.cache_dir, cache_limit) if stored.cache_dir else None
         reader = make_reader(stored, verify=bool(verify), disk=disk)
@@ -89,8 +96,8 @@ class ShardDataset(Batches):
 
     @property
     def num_examples(self) -> int:
-        """Examples in an epoch, over all ranks."""
-        return len(self.schedule.catalog().examples)
+        """Examples in an epoch, over all ranks, with the copies that weights make."""
+        return self.schedule.catalog().ordering.count
 
     def clips(self) -> Any:
         """An Arrow table of the split's clips: `clip`, `key`, `steps` and the metadata."""
@@ -111,14 +118,28 @@ class ShardDataset(Batches):
         metadata = {name: clips[shown] for name, shown in table.metadata_names().items()}
         return pa.table(own | beside(own, metadata))
 
-    def fetch(self, clip: str | int, **draws: Any) -> dict[str, Any]:
-        """One example as a batch of one, by clip id or key. `draws` fix what is otherwise random, or recipe options."""
-        plan = plan_fetch(self.schedule.catalog(), str(clip), self.shared_epoch.epoch, draws)
+    def fetch(self, clip: str | int | Iterable[str | int], **draws: Any) -> dict[str, Any]:
+        """A batch of one example, or of a list, by clip id or key. `draws` fix what is random, or recipe options."""
+        plan = plan_fetch(self.schedule.catalog(), _as_names(clip), self.shared_epoch.epoch_now(), draws)
         return self.schedule.read_now(plan)
+
+    def as_map(self) -> MapStyle:
+        """A map-style torch Dataset of the examples, for a trainer that brings its own sampler."""
+        if len(self.pipeline) > 1:
+            raise ValueError("as_map() would leave out this dataset's stages. Call it on the dataset without them.")
+        return MapStyle(self.schedule, self.shared_epoch)
 
     def shared(self, table: str) -> "SharedTable":
         """A shared table: `len()`, and `[row]` as a dict of tensors and metadata."""
         return SharedTable(self.schedule, SHARED + table)
+
+
+def _as_names(clips: Any) -> list[str]:
+    if hasattr(clips, "tolist"):  # an array, or a tensor
+        clips = clips.tolist()
+    if isinstance(clips, str) or not isinstance(clips, Iterable):
+        return [str(clips)]
+    return [str(clip) for clip in clips]
 
 
 def _as_bytes(data: memoryview, extension: str) -> bytes:

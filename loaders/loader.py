@@ -15,7 +15,7 @@ from loaders.delivery.device import Destination, Device, OnDevice
 from loaders.feed import Dropped, Feed
 from loaders.order.base import Cursor
 from loaders.schedules.position import Position, TrainerEpoch
-from loaders.schedules.state import count_in, cursor_in, make_state, require_counted
+from loaders.schedules.state import count_in, cursor_in, make_state, next_weights_in, require_counted
 from wds_tools.units import require_integer
 
 _BATCHING_OPTIONS = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler")
@@ -60,12 +60,16 @@ class _Skippable:
     prefetch_factor = None
     collate_fn = staticmethod(_unchanged)
     generator = torch.Generator()  # or that DataLoader would draw from the global one
+    sampler: _Sampler
     _dataset: Batches
 
     @property
     def dataset(self) -> Any:
         # Accelerate would iterate the bare dataset, without the loader's workers, stages, device and position.
         if compat.is_asked_by_skip_first_batches():
+            # Hugging Face's Trainer goes on to tell its epoch only to what Accelerate returns, which has no set_epoch.
+            if (epoch := compat.epoch_of_transformers_trainer()) is not None:
+                self.sampler.set_epoch(epoch)
             return _AsDataset(self)
         return self._dataset
 
@@ -117,12 +121,13 @@ class Loader(_Skippable, wds.WebLoader):
         require_integer("batches", batches, 0)
         schedule = self._dataset.schedule
         epoch, steps = divmod(int(batches), schedule.steps(Cursor()))
-        self._position.load(schedule.advance(Cursor(epoch), steps))
+        start = self._position.cursor.at_epoch(epoch)
+        self._position.load(schedule.advance(start, steps), self._position.next_weights)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. It is JSON-safe, and the same on every rank."""
         require_counted(self._dataset, self)
-        state = make_state(self._dataset.schedule, self._position.cursor)
+        state = make_state(self._dataset.schedule, self._position.cursor, self._position.next_weights)
         if trainer_epoch := self._position.trainer_epoch:
             state |= {"trainer_epoch": trainer_epoch.number, "epoch_at_trainer_epoch": trainer_epoch.own}
         return state
@@ -134,11 +139,11 @@ class Loader(_Skippable, wds.WebLoader):
         if state.get("share", ALL_WORKERS) != ALL_WORKERS:
             raise ValueError("This is one worker's state, from a StatefulDataLoader. Load it into one of those.")
         if not cursor.consumed:  # an epoch that has not begun need not stay on the revision of the one before
-            cursor = Cursor(cursor.epoch)
+            cursor = cursor.at_epoch(cursor.epoch)
         trainer_epoch = None
         if "trainer_epoch" in state:
             trainer_epoch = TrainerEpoch(count_in(state, "trainer_epoch"), count_in(state, "epoch_at_trainer_epoch"))
-        self._position.load(cursor, trainer_epoch)
+        self._position.load(cursor, next_weights_in(state, self._dataset.schedule), trainer_epoch)
 
     def iterator1(self) -> Iterator[Any]:
         """One pass. webdataset calls it again for each repetition."""
@@ -186,10 +191,13 @@ class Loader(_Skippable, wds.WebLoader):
         items: Iterator[tuple[Any, int]] = map(with_steps_taken, _through(self.pipeline[1:], source))
         if last_destination:
             items = last_destination.deliver(items)
-        for item, done in items:
-            self._position.delivered(ticket, order.advance(start, done), is_last=done >= steps)
-            yield item
-            del item
+        try:
+            for item, done in items:
+                self._position.delivered(ticket, order.advance(start, done), is_last=done >= steps)
+                yield item
+                del item
+        finally:
+            self._position.leave_pass(ticket)
         self._position.end_pass(ticket)
 
 

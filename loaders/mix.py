@@ -1,12 +1,21 @@
 """Mix: several datasets as one."""
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from loaders.batches import Batches
+from loaders.order.base import Weights
+from loaders.order.turns import Turns, are_usable
 from loaders.schedules.mixed import MixedSchedule
 from wds_tools.units import require_integer
+
+_NESTED = "The weights of a Mix inside another Mix cannot be changed. Put all the datasets in one Mix."
+
+
+def _checked(weights: Sequence[float], count: int) -> Weights:
+    numbers = [float(weight) for weight in weights]
+    if len(numbers) != count or not are_usable(numbers):
+        raise ValueError(f"Mix needs a weight for each dataset, none negative and not all 0, got {numbers}")
+    return tuple(numbers)
 
 
 class Mix(Batches):
@@ -17,16 +26,20 @@ class Mix(Batches):
 
     def __init__(self, datasets: Sequence[Batches], weights: Sequence[float], *, steps: int, seed: int = 0) -> None:
         datasets = list(datasets)
-        weights = [float(weight) for weight in weights]
         require_integer("steps", steps, 1)
         require_integer("seed", seed, -(1 << 63))
-        are_usable = any(weights) and all(0 <= weight < math.inf for weight in weights)
-        if len(weights) != len(datasets) or not are_usable:
-            raise ValueError(f"Mix needs a weight for each dataset, none negative and not all 0, got {weights}")
+        turns = Turns(first_weights=_checked(weights, len(datasets)), epoch_steps=int(steps), seed=int(seed))
         for dataset in datasets:
             if not isinstance(dataset, Batches) or len(dataset.pipeline) > 1 or dataset.repetitions != 1:
                 raise ValueError("Mix takes ShardDatasets without stages. Chain the stages on the Mix instead.")
-        # From their decimal text, so that 0.3 and 0.1 are exactly 3 to 1.
-        exact_weights = tuple(Fraction(repr(weight)) for weight in weights)
-        parts = [dataset.schedule for dataset in datasets]
-        super().__init__(MixedSchedule(parts, exact_weights, int(steps), int(seed)))
+            if any(dataset.shared_epoch.weighting()):
+                raise ValueError(_NESTED)
+        for dataset in datasets:
+            dataset.schedule.is_in_a_mix = True
+        super().__init__(MixedSchedule([dataset.schedule for dataset in datasets], turns))
+
+    def set_weights(self, weights: Sequence[float]) -> None:
+        """They hold from the next pass on, for every loader of this mix. Each dataset goes on from where it was."""
+        if self.schedule.is_in_a_mix:
+            raise ValueError(_NESTED)
+        self.shared_epoch.announce_weights(_checked(weights, self.shared_epoch.weight_count))

@@ -53,6 +53,9 @@ def same(got, want):
     elif isinstance(want, torch.Tensor):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         assert raw(got) == raw(want)
+    elif isinstance(want, list) and want and isinstance(want[0], torch.Tensor):
+        for one, other in zip(got, want, strict=True):
+            same(one, other)
     else:
         assert got == want
 

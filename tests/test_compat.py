@@ -73,3 +73,34 @@ def test_lightning_sets_epochs_from_a_function_named_set_sampler_epoch():
     _set_sampler_epoch(SimpleNamespace(sampler=sampler), 0)
     sampler.set_epoch(0)
     assert told == [True, False]
+
+
+def test_torchdata_loads_a_datasets_state_from_its_own_package():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Asking(IterableDataset):
+        told = []
+
+        def __iter__(self):
+            return iter([0])
+
+        def state_dict(self):
+            return {"any": 1}
+
+        def load_state_dict(self, state):
+            Asking.told.append(compat.is_told_by_torchdata())
+
+    loader = StatefulDataLoader(Asking())
+    loader.load_state_dict(loader.state_dict())
+    list(loader)
+    Asking().load_state_dict({})
+    assert Asking.told == [True, False]
+
+
+@pytest.mark.integration
+def test_the_transformers_trainer_has_a_local_named_epoch_when_it_skips_batches():
+    from transformers import Trainer
+
+    code = Trainer._run_epoch.__code__
+    assert "epoch" in code.co_varnames and "get_resumed_dataloader" in code.co_names
+    assert compat.epoch_of_transformers_trainer() is None

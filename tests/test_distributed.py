@@ -19,11 +19,11 @@ from benchmarks.servers import free_port
 
 
 @contextlib.contextmanager
-def torchrun(processes, *arguments):
+def torchrun(processes, *arguments, folder=REPOSITORY):
     where = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", processes]
     command = [sys.executable, "-m", "torch.distributed.run", *where, *arguments]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    launcher = subprocess.Popen(list(map(str, command)), env=environment, cwd=REPOSITORY)
+    launcher = subprocess.Popen(list(map(str, command)), env=environment, cwd=folder)
     try:
         yield launcher
     finally:

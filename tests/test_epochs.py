@@ -153,8 +153,10 @@ def test_a_mix_keeps_its_weights_and_each_dataset_its_epochs(rows, stream):
     loader = loaders.Loader(mix, num_workers=2)
     batches = list(loader) + list(loader)
     assert len(loader) == 20 and sum("x" in batch for batch in batches[:20]) == 5
-    for made, mine in ((rows, [b for b in batches if "x" not in b]), (stream, [b for b in batches if "x" in b])):
-        same_batches(mine, [batch for epoch in range(4) for batch in dataset(made, epoch)][: len(mine)])
+    for source, made in enumerate((rows, stream)):
+        mine = [batch for batch in batches if ("x" in batch) == source]
+        alone = [batch for epoch in range(4) for batch in dataset(made, epoch)][: len(mine)]
+        same_batches(mine, [batch | {"__source__": torch.full((len(batch["clip"]),), source)} for batch in alone])
     loader.seek(27)
     resumed = loaders.Loader(loaders.Mix([dataset(rows), dataset(stream)], [0.75, 0.25], steps=20, seed=5))
     resumed.load_state_dict(loader.state_dict())

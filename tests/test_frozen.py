@@ -64,7 +64,7 @@ def second_epoch(make):
 
 def large_orders():
     def order(count):
-        return PlainOrder(count, Batching(batch_size=4, world_size=8, seed=7))
+        return PlainOrder(count, 4, Batching(world_size=8, seed=7))
 
     return [
         order(count).examples(Cursor(2), count // 64, 5).numbers.tolist() for count in (257, 65_537, 10**7, 2**33 + 1)

@@ -59,6 +59,10 @@ def real(steps):
     return [number for step in steps for batch in step for number in batch.numbers[~batch.filler].tolist()]
 
 
+def plain(count, batch_size, **options):
+    return PlainOrder(count, batch_size, Batching(seed=3, **options))
+
+
 SHAPES = st.fixed_dictionaries(
     {"batch_size": st.integers(1, 9), "world_size": st.integers(1, 9), "even": st.booleans()}
 )
@@ -66,10 +70,10 @@ SHAPES = st.fixed_dictionaries(
 
 @given(count=st.integers(1, 1500), before=SHAPES, after=SHAPES, cut=st.floats(0, 1), drop_last=st.booleans())
 def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, drop_last):
-    first, second = (PlainOrder(count, Batching(seed=3, drop_last=drop_last, **each)) for each in (before, after))
+    first, second = (plain(count, drop_last=drop_last, **each) for each in (before, after))
     done = steps_of(first, before["world_size"])[: round(cut * first.steps(Cursor()))]
     rest = steps_of(second, after["world_size"], first.advance(Cursor(), len(done)))
-    whole = PlainOrder(count, Batching(seed=3, batch_size=count, world_size=1))
+    whole = plain(count, batch_size=count, world_size=1)
     seen, want = real(done + rest), real(steps_of(whole, 1))
     assert seen == want[: len(seen)] and sorted(want) == list(range(count))
     assert count - len(seen) < (after["batch_size"] * after["world_size"] if drop_last else 1)
@@ -87,8 +91,8 @@ def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, dro
 )
 def test_buckets_and_budgets_hold_in_every_step(examples, shape, max_tokens):
     buckets, lengths = np.array(examples).T
-    groups = make_groups(len(examples), [buckets], lengths if max_tokens else None)
-    order = GroupedOrder(groups, Batching(seed=0, **shape), max_tokens)
+    groups = make_groups(buckets, np.full(4, shape["batch_size"]), lengths if max_tokens else None, max_tokens)
+    order = GroupedOrder(groups, Batching(seed=0, world_size=shape["world_size"], even=shape["even"]))
     steps, rest = steps_of(order, shape["world_size"]), steps_of(order, shape["world_size"], Cursor(consumed=1))
     assert sorted(real(steps)) == list(range(len(examples))) and real(rest) == real(steps[1:])
     for step in steps:
@@ -102,7 +106,8 @@ def test_buckets_and_budgets_hold_in_every_step(examples, shape, max_tokens):
 
 def test_a_token_budget_wastes_little_and_makes_new_batches_each_epoch():
     lengths = np.random.default_rng(0).integers(50, 2000, 20_000)
-    order = GroupedOrder(make_groups(len(lengths), [], lengths), Batching(seed=0, batch_size=256, world_size=4), 16_000)
+    groups = make_groups(np.zeros(len(lengths), np.int8), np.array([256]), lengths, 16_000)
+    order = GroupedOrder(groups, Batching(seed=0, world_size=4))
     first, second = (
         [batch.numbers for step in steps_of(order, 4, Cursor(epoch)) for batch in step] for epoch in (0, 1)
     )

@@ -1,7 +1,7 @@
 """Tensors from a worker to the training process, in shared memory that is used again.
 
 Fresh shared memory costs more than the read itself. So a worker fills slots in memory files, which the receiver maps
-once. A flag at the head of a slot is raised for each tensor sent, and lowered when the receiver lets go of it. Nothing
+once. A flag at the head of a slot is raised for each storage sent, and lowered when the receiver lets go of it. Nothing
 has a name, so nothing outlives `kill -9`, and /dev/shm is not needed.
 """
 
@@ -9,11 +9,11 @@ import atexit
 import itertools
 import os
 import threading
+import weakref
 from functools import partial
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
@@ -33,20 +33,6 @@ _serials = itertools.count()
 class _SlotName(NamedTuple):
     pid: int
     serial: int
-
-
-class _View(NamedTuple):
-    """How a tensor lies in its storage."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-
-    def on(self, data: np.ndarray | bytearray) -> torch.Tensor:
-        if not len(data):
-            return torch.empty(self.shape, dtype=self.dtype)
-        return torch.frombuffer(data, dtype=self.dtype).as_strided(self.shape, self.stride, self.offset)
 
 
 class _MappedSlot(Slot):
@@ -110,35 +96,58 @@ class _WorkerSlot(_MappedSlot):
 _sending = threading.Lock()
 
 
+class _Storage:
+    """All the values of one storage. pickle sends an object once, so views that share this arrive as views."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._values = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = self._values
+        slot = slot_of(values)
+        if isinstance(slot, _WorkerSlot):
+            with _sending:
+                flag = None if slot.is_retired() else slot.raise_flag()
+                if flag is not None:
+                    place = slot.name, slot.give_descriptor(), slot.capacity, flag
+                    return _receive, (*place, values.nbytes, values.dtype)
+        if values.nbytes < SMALL_BYTES:
+            return _receive_small, (values.view(torch.uint8).numpy().tobytes(), values.dtype)
+        return tuple(reduce_tensor(values))
+
+
+# An entry lives as long as the pickler that is sending it.
+_storages: weakref.WeakValueDictionary[tuple[int, int, torch.dtype], _Storage] = weakref.WeakValueDictionary()
+
+
 def _send(tensor: torch.Tensor) -> tuple[Any, ...]:
     """How a worker pickles a tensor. It is not done for batches, so that it still works after a stage repacks one."""
     if not is_plain(tensor):
         return tuple(reduce_tensor(tensor))
-    storage = tensor.untyped_storage()
-    view = _View(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-    slot = slot_of(tensor)
-    if isinstance(slot, _WorkerSlot):
-        with _sending:
-            flag = None if slot.is_retired() else slot.raise_flag()
-            if flag is not None:
-                return _receive, (slot.name, slot.give_descriptor(), slot.capacity, flag, storage.nbytes(), view)
-    if storage.nbytes() < SMALL_BYTES:
-        return _receive_small, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes(), view)
-    return tuple(reduce_tensor(tensor))
+    memory = tensor.untyped_storage()
+    key = memory.data_ptr(), memory.nbytes(), tensor.dtype
+    storage = _storages.get(key)
+    if storage is None:
+        storage = _storages[key] = _Storage(tensor)
+    return _view, (storage, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
-def _receive_small(data: bytes, view: _View) -> torch.Tensor:
-    return view.on(bytearray(data))
+def _view(values: torch.Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
+    return values.as_strided(shape, stride, offset)
 
 
-def _receive(name: _SlotName, handle: Any, capacity: int, flag: int, size: int, view: _View) -> torch.Tensor:
+def _receive_small(data: bytes, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+
+
+def _receive(name: _SlotName, handle: Any, capacity: int, flag: int, size: int, dtype: torch.dtype) -> torch.Tensor:
     receiver = _receiver.get()
     if handle is not None:
         receiver.map_slot(name, handle.detach(), capacity)
     slot = receiver.slots.get(name)
     if slot is None:
         raise RuntimeError(f"DataLoader worker (pid {name.pid}) exited unexpectedly.")
-    return view.on(slot.lease(size, partial(slot.lower_flag, flag, os.getpid())))
+    return torch.frombuffer(slot.lease(size, partial(slot.lower_flag, flag, os.getpid())), dtype=dtype)
 
 
 class _Receiver:

@@ -18,8 +18,9 @@ from loaders.delivery.plain_tensors import is_plain
 from loaders.planning.copy_plan import CopyPlan
 from loaders.planning.dtypes import as_tensor
 from loaders.planning.field import Built
+from loaders.planning.lists import is_listed
 from loaders.planning.nesting import built, map_nested, nested
-from loaders.planning.outputs import Encoded, Listed, Packed, Stacked
+from loaders.planning.outputs import Encoded, Packed, Stacked
 from loaders.planning.planner import BatchPlan
 from loaders.reading.file_reader import Reader
 
@@ -38,6 +39,7 @@ class Job:
     phases: Phases
     size: int  # about how many bytes it will hold
     requests: int  # how many reads it will have under way
+    on_error: Callable[[Exception], Any] | None = None  # gives the batch in another way, on the caller's thread
 
 
 def make_job(plan: BatchPlan, reader: Reader, pool: BufferPool, *, threads: int, as_parcel: bool = False) -> Job:
@@ -92,8 +94,6 @@ def _host_batch(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: Bu
     for name, value in plan.values.items():
         if isinstance(value, Stacked):
             batch[name] = as_tensor(outputs[value.output], value.dtype, value.shape)
-        elif isinstance(value, Listed):
-            batch[name] = _views(value, outputs[value.output])
         elif isinstance(value, Packed):
             batch[name] = _finish_on_host(value, outputs[value.output], pool)
         elif isinstance(value, Encoded):
@@ -105,16 +105,11 @@ def _host_batch(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: Bu
     }
 
 
-def _views(listed: Listed, output: np.ndarray) -> list[torch.Tensor]:
-    width = listed.dtype.itemsize
-    values = as_tensor(output, listed.dtype, (len(output) // width,))
-    starts = [offset // width for offset in listed.offsets]
-    return [values[at : at + math.prod(shape)].view(shape) for at, shape in zip(starts, listed.shapes, strict=True)]
-
-
 def _built_into(pool: BufferPool, value: Built) -> Any:
     with compat.torch_on_this_thread_only():
         finished = built(value)
+    if is_listed(value):  # its one buffer is in the pool already
+        return finished
     return map_nested(finished, torch.Tensor, lambda tensor: tensor if slot_of(tensor) else _moved_into(pool, tensor))
 
 
@@ -148,10 +143,6 @@ def _parcel(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: Buffer
     for name, value in plan.values.items():
         if isinstance(value, Stacked):
             contents[name] = placed_outputs[value.output] = packing.reserve(value.dtype, value.shape)
-        elif isinstance(value, Listed):
-            whole = placed_outputs[value.output] = packing.reserve(torch.uint8, (plan.output_sizes[value.output],))
-            places = zip(value.offsets, value.shapes, strict=True)
-            contents[name] = [Placed(whole.offset + offset, value.dtype, shape) for offset, shape in places]
         elif isinstance(value, Packed):
             count = plan.output_sizes[value.output] // value.stored_dtype.itemsize
             values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (count,))

@@ -13,6 +13,7 @@ from loaders.delivery.finishing import finish
 from loaders.delivery.plain_tensors import is_plain
 from loaders.planning.dtypes import as_tensor
 from loaders.planning.field import Built
+from loaders.planning.lists import rejoined
 from loaders.planning.nesting import built, map_nested
 from loaders.planning.outputs import Packed
 from loaders.planning.stacking import Shape
@@ -59,7 +60,8 @@ _STAND_INS = (Placed, Unfinished, torch.Tensor)
 def unpack(contents: Any, arrived: torch.Tensor) -> Any:
     """The batch on the device of `arrived`, which is a copy of its parcel's buffer.
 
-    Each tensor gets memory of its own. Views of one buffer could not be saved, or changed in place under autograd.
+    Each tensor or list gets memory of its own. Views of one buffer could not be saved, or changed in place under
+    autograd.
     """
 
     def tensor_for(value: Placed | Unfinished | torch.Tensor) -> torch.Tensor:
@@ -95,7 +97,14 @@ class Packing:
 
     def add(self, item: Any) -> Any:
         """`item` with stand-ins for its tensors, which `seal` will copy in."""
-        return map_nested(item, torch.Tensor, self._add_tensor)
+        return map_nested(item, (torch.Tensor, list), self._add_tensor_or_list)
+
+    def _add_tensor_or_list(self, value: torch.Tensor | list[Any]) -> Any:
+        """Views of one buffer stay views of one buffer."""
+        if isinstance(value, torch.Tensor):
+            return self._add_tensor(value)
+        whole = rejoined(value)
+        return self.add(whole) if whole else type(value)(map(self.add, value))
 
     def _add_tensor(self, tensor: torch.Tensor) -> Placed | torch.Tensor:
         if not is_plain(tensor):

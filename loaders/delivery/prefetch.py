@@ -62,6 +62,7 @@ class _Pending:
         self.size = job.size
         self.requests = job.requests
         self._phases = job.phases
+        self._on_error = job.on_error
         self._number = number
         self._threads = threads
         self._ends: list[Any] = []  # the batch, or errors; the first counts
@@ -72,6 +73,8 @@ class _Pending:
 
     def take(self) -> Any:
         end = self._ends[0]
+        if isinstance(end, Exception) and self._on_error:
+            return self._on_error(end)
         if isinstance(end, BaseException):
             raise end
         self._ends[0] = None  # a thread may still refer to this object, and must not keep the batch alive

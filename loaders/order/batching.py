@@ -9,11 +9,19 @@ from loaders.order.base import Cursor, Selection
 from loaders.order.hashing import key_of, shuffled
 
 
+def even_share(places: range, taker: int, takers: int) -> range:
+    """Places are dealt in runs, the first taker first, as evenly as they go."""
+    size, extra = divmod(len(places), takers)
+    begin = taker * size + min(taker, extra)
+    if taker < extra:
+        size += 1
+    return places[begin : begin + size]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batching:
     """The options that the orders of a single dataset share."""
 
-    batch_size: int
     world_size: int
     seed: int | None  # None keeps the source's order
     drop_last: bool = False
@@ -25,19 +33,17 @@ class Batching:
             return np.arange(places.start, places.stop)
         return shuffled(count, key_of(self.seed, *name), places.start, places.stop)
 
-    def share(self, places: range, rank: int) -> range:
-        """A step's places are dealt in runs, rank 0 first, as evenly as they go."""
-        size, extra = divmod(len(places), self.world_size)
-        begin = rank * size + min(rank, extra)
-        if rank < extra:
-            size += 1
-        return places[begin : begin + size]
+    def steps_for(self, left: int, step_size: int) -> int:
+        complete, rest = divmod(max(left, 0), step_size)
+        if rest and not self.drop_last:
+            return complete + 1
+        return complete
 
     def deal(
         self, cursor: Cursor, places: range, rank: int, full_size: int, examples_at: Callable[[range], np.ndarray]
     ) -> Selection:
         """One rank's batch from the step that has `places`. `full_size` is a batch's size in a complete step."""
-        own = self.share(places, rank)
+        own = even_share(places, rank, self.world_size)
         size = full_size if self.even else max(len(own), 1)
         filler = np.arange(size) >= len(own)
         if len(own) == size:

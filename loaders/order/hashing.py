@@ -7,6 +7,7 @@ import xxhash
 
 _BLOCK = 1024  # places of a permutation that are worked out together
 _ROUNDS = 6
+_SQUARE_ROUNDS = 4
 _U64 = np.uint64
 _GOLDEN_RATIO = _U64(0x9E3779B97F4A7C15)
 _FIRST_MULTIPLIER = _U64(0xBF58476D1CE4E5B9)
@@ -18,7 +19,7 @@ def key_of(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
 
 
-def scramble(values: np.ndarray, key: int) -> np.ndarray:
+def scramble(values: np.ndarray, key: int | np.ndarray) -> np.ndarray:
     """SplitMix64's output function, on uint64."""
     mixed = values * _GOLDEN_RATIO + _U64(key)
     mixed = (mixed ^ (mixed >> _U64(30))) * _FIRST_MULTIPLIER
@@ -65,3 +66,23 @@ def _feistel(values: np.ndarray, bits: int, key: int) -> np.ndarray:
         left, right = right, left ^ noise
         left_bits, right_bits = right_bits, left_bits
     return (left << _U64(right_bits)) | right
+
+
+def shuffled_places(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Where each place goes under a permutation of its own: that of `range(count)` which its uint64 key chooses.
+
+    It is a Feistel network on the rows and columns of a square. What lands beyond `count` goes through it again.
+    """
+    results = places.astype(_U64)
+    limits = counts.astype(_U64)
+    sides = np.ceil(np.sqrt(counts)).astype(_U64)
+    round_keys = scramble(np.arange(_SQUARE_ROUNDS, dtype=_U64)[:, None], keys)
+    outside = np.arange(len(places))
+    while len(outside):
+        side = sides[outside]
+        row, column = np.divmod(results[outside], side)
+        for round_key in round_keys[:, outside]:
+            row, column = column, (row + scramble(column, round_key) % side) % side
+        results[outside] = row * side + column
+        outside = outside[results[outside] >= limits[outside]]
+    return results.astype(np.int64)

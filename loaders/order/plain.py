@@ -1,6 +1,6 @@
 """The default order: one shuffle of everything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,20 +13,17 @@ class PlainOrder:
     """Progress counts examples, so a cursor means the same for any batch size and any number of ranks."""
 
     count: int
+    batch_size: int
     batching: Batching
 
     name = "plain 1"
 
     @property
     def _step_size(self) -> int:
-        return self.batching.batch_size * self.batching.world_size
+        return self.batch_size * self.batching.world_size
 
     def steps(self, cursor: Cursor) -> int:
-        left = max(self.count - cursor.consumed, 0)
-        complete, rest = divmod(left, self._step_size)
-        if rest and not self.batching.drop_last:
-            return complete + 1
-        return complete
+        return self.batching.steps_for(self.count - cursor.consumed, self._step_size)
 
     def examples(self, cursor: Cursor, step: int, rank: int) -> Selection:
         def examples_at(places: range) -> np.ndarray:
@@ -34,8 +31,7 @@ class PlainOrder:
 
         start = cursor.consumed + step * self._step_size
         stop = min(start + self._step_size, self.count)
-        return self.batching.deal(cursor, range(start, stop), rank, self.batching.batch_size, examples_at)
+        return self.batching.deal(cursor, range(start, stop), rank, self.batch_size, examples_at)
 
     def advance(self, cursor: Cursor, steps: int) -> Cursor:
-        consumed = min(cursor.consumed + steps * self._step_size, self.count)
-        return Cursor(cursor.epoch, consumed, cursor.revision)
+        return replace(cursor, consumed=min(cursor.consumed + steps * self._step_size, self.count))

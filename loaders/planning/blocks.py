@@ -10,6 +10,7 @@ from loaders.planning.copy_plan import new_blocks
 from loaders.planning.field import Field
 from loaders.planning.stacking import Shape
 from loaders.planning.windows import Windows, cut_into_pieces
+from wds_tools.dataset.table import Rows
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype
 
@@ -129,6 +130,20 @@ def padding_fills(kept: np.ndarray, shape: Shape, targets: Targets, bits: int) -
     fills[:, column.TARGET] = targets.offsets[examples] + kept[examples, axes] * targets.strides[examples, axes]
     fills[:, column.EXTENTS] = extents
     fills[:, column.TARGET_STRIDES] = targets.strides[examples]
+    return fills
+
+
+def blank_fills(blank: Rows, targets: Targets, bits: int) -> np.ndarray:
+    """Fills for the blank ones among examples that lie end to end."""
+    counts = np.diff(targets.offsets, append=targets.size) // targets.width
+    examples = np.flatnonzero(np.asarray(blank, bool) & (counts > 0))
+    fills = new_blocks(len(examples), 1)
+    fills[:, column.OUTPUT] = targets.output
+    fills[:, column.WIDTH] = targets.width
+    fills[:, column.SOURCE] = bits
+    fills[:, column.TARGET] = targets.offsets[examples]
+    fills[:, column.EXTENTS] = counts[examples, None]
+    fills[:, column.TARGET_STRIDES] = targets.width
     return fills
 
 

@@ -1,7 +1,7 @@
 """What a recipe asks for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,6 @@ class Field:
         self.pad_to = self.pad_to or {}
         if self.step != 1:
             require_integer("step", self.step, 1)
-        if self.as_list and (self.pad_to or self.dtype or self.blank is not None or self.optional or self.decode):
-            raise ValueError(f"as_list gives {self.tensor} as it is stored, so it cannot be padded or converted too.")
 
 
 @dataclass
@@ -53,6 +51,12 @@ class Built:
 
     parts: Any
     by: Callable[[Any], Any] | None = None
+
+
+def in_its_holder(field: Field) -> Field:
+    """A tensor that an edit added lies in other samples than its clip does."""
+    holder = field.table.holder(field.tensor)
+    return field if holder is field.table else replace(field, table=holder)
 
 
 def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:

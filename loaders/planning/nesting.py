@@ -52,11 +52,13 @@ def flattened(plan: Mapping[str, Any]) -> dict[Hashable, Any]:
 
 def nested(flat: dict[Any, Any]) -> dict[str, Any]:
     """The inverse of `flattened`, whatever has since been put in the Fields' places."""
-    batch = {name: value for name, value in flat.items() if not isinstance(name, Part)}
-    for name, value in batch.items():
-        if isinstance(value, Built):
-            batch[name] = map_nested(value, Part, flat.__getitem__)
-    return batch
+
+    def with_parts(value: Any) -> Any:
+        if not isinstance(value, Built):
+            return value
+        return map_nested(value, Part, lambda part: with_parts(flat[part]))
+
+    return {name: with_parts(value) for name, value in flat.items() if not isinstance(name, Part)}
 
 
 def built(value: Built) -> Any:

@@ -21,16 +21,6 @@ class Stacked:
 
 
 @dataclass(slots=True, kw_only=True)
-class Listed:
-    """The examples' finished tensors, end to end. The batch gets a list of views."""
-
-    output: int
-    dtype: torch.dtype
-    shapes: list[Shape]
-    offsets: list[int]  # in bytes
-
-
-@dataclass(slots=True, kw_only=True)
 class Packed:
     """The examples' stored values, end to end. They are still to be padded, converted, or both."""
 

@@ -11,7 +11,7 @@ from loaders.planning import copy_plan as column
 from loaders.planning.copy_plan import NO_BLOCKS
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field, checked_rows
-from loaders.planning.outputs import Listed, Packed, Stacked
+from loaders.planning.outputs import Packed, Stacked
 from loaders.planning.stacking import Stacking, stack
 from loaders.planning.windows import Windows, find_windows
 
@@ -27,7 +27,7 @@ _remembered: dict[Any, "Placement"] = {}
 class Placement:
     """Several batches may share one, so its arrays are never written to."""
 
-    result: Stacked | Listed | Packed
+    result: Stacked | Packed
     size: int  # of the output, in bytes
     stacking: Stacking
     fills: np.ndarray
@@ -85,6 +85,14 @@ def _conversion(stored_dtype: torch.dtype, dtype: torch.dtype, is_padded: bool, 
     return _WIDENINGS.get((stored_dtype, dtype))
 
 
+def _flat_result(targets: blocks.Targets, written_dtype: torch.dtype, dtype: torch.dtype) -> Stacked | Packed:
+    """The examples of a list, end to end."""
+    shape = (targets.size // targets.width,)
+    if written_dtype == dtype:
+        return Stacked(output=targets.output, dtype=dtype, shape=shape)
+    return Packed(output=targets.output, stored_dtype=written_dtype, dtype=dtype, shape=shape, kept=None, pad_bits=0)
+
+
 def _placement(
     name: str, field: Field, first_samples: np.ndarray, windows: Windows | None, output: int, stored_bytes_only: bool
 ) -> Placement:
@@ -92,16 +100,18 @@ def _placement(
     kept, is_padded = _without_blanks(field, stacking)
     stored_dtype = torch_dtype(stacking.dtype)
     dtype = field.dtype or stored_dtype
-    conversion = _conversion(stored_dtype, dtype, is_padded, stored_bytes_only)
-    padding = pad_bits(field.pad_value, dtype, name) if is_padded else 0
+    conversion = _conversion(stored_dtype, dtype, is_padded and not field.as_list, stored_bytes_only)
+    padding = pad_bits(field.pad_value, dtype, name) if is_padded and not field.as_list else 0
     shape = (len(kept), *stacking.shape)
 
-    result: Stacked | Listed | Packed
+    result: Stacked | Packed
     fills = NO_BLOCKS
     if field.as_list:
-        targets = blocks.packed_targets(output, kept, dtype.itemsize)
-        shapes = list(map(tuple, kept[:, : len(stacking.shape)].tolist()))
-        result = Listed(output=output, dtype=dtype, shapes=shapes, offsets=targets.offsets.tolist())
+        written_dtype = stored_dtype if conversion is None else dtype
+        targets = blocks.packed_targets(output, stacking.kept, written_dtype.itemsize)
+        result = _flat_result(targets, written_dtype, dtype)
+        if field.blank is not None and np.any(field.blank):
+            fills = blocks.blank_fills(field.blank, targets, pad_bits(field.pad_value, written_dtype, name))
     elif conversion is None:
         targets = blocks.packed_targets(output, kept, stored_dtype.itemsize)
         own_shapes = kept if is_padded else None

@@ -1,7 +1,7 @@
 """The one planner. A recipe's Fields go in; a CopyPlan comes out, with what its outputs will hold."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from loaders.planning import copy_plan as column
 from loaders.planning.blocks import byte_copies
 from loaders.planning.copy_plan import NO_READS, CopyPlan, StoredField, join_blocks
-from loaders.planning.field import Field, checked_rows, mask_and_length
-from loaders.planning.nesting import flattened
+from loaders.planning.field import Built, Field, checked_rows, in_its_holder, mask_and_length
+from loaders.planning.lists import listed
+from loaders.planning.nesting import Part, flattened
 from loaders.planning.outputs import Encoded
 from loaders.planning.placement import Placement, place
-from loaders.planning.stacking import Stacking
+from loaders.planning.stacking import Shape, Stacking
 from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
 
@@ -23,7 +24,7 @@ from wds_tools.errors import DataError
 class BatchPlan:
     """It holds no memory for the batch yet."""
 
-    values: dict[Any, Any]  # the flat batch, with a Stacked, Listed, Packed or Encoded in place of each Field
+    values: dict[Any, Any]  # the flat batch, with a Stacked, Packed or Encoded in place of each Field
     copy_plan: CopyPlan
     output_sizes: list[int]
     decodes: bool
@@ -41,24 +42,31 @@ def plan_batch(recipe_plan: Mapping[str, Any], *, stored_bytes_only: bool = Fals
         elif not isinstance(value, Field):
             values[name] = value
         elif value.decode:
-            values[name] = planner.add_encoded(_in_its_holder(value), value.decode)
+            values[name] = planner.add_encoded(in_its_holder(value), value.decode)
         else:
-            placement = planner.add_tensor(name if isinstance(name, str) else value.tensor, _in_its_holder(value))
-            values[name] = placement.result
-            for key, added in _added_keys(value, placement.stacking).items():
+            placement = planner.add_tensor(name if isinstance(name, str) else value.tensor, in_its_holder(value))
+            if value.as_list:
+                values[name] = _as_list(values, placement.result, placement.stacking.own_shapes())
+                added = _listed_masks(values, value, placement.stacking)
+            else:
+                values[name] = placement.result
+                added = _masks(value, placement.stacking)
+            for key in added:
                 if isinstance(recipe_plan.get(key), Field):
                     raise ValueError(f"The mask or length of {name} is called {key}, as a field is. Rename one.")
-                values[key] = added
+            values.update(added)
     return BatchPlan(values, planner.copy_plan(), planner.output_sizes, decodes)
 
 
-def _in_its_holder(field: Field) -> Field:
-    """A tensor that an edit added lies in other samples than its clip does."""
-    holder = field.table.holder(field.tensor)
-    return field if holder is field.table else replace(field, table=holder)
+def _as_list(values: dict[Any, Any], flat_tensor: Any, shapes: list[Shape]) -> Built:
+    """The tensor goes into the batch as a part, of which the list is built."""
+    part = Part(-len(values) - 1)  # the recipe's own parts count up from 0
+    values[part] = flat_tensor
+    return listed(part, shapes)
 
 
-def _added_keys(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:
+def _masks(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:
+    """The masks and the length that a field adds to its batch."""
     shape, added = stacking.shape or (1,), {}
     if field.mask or field.length:
         axis = next(iter(field.pad_to), 0)
@@ -68,6 +76,20 @@ def _added_keys(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:
         if field.blank is not None:
             is_real[np.asarray(field.blank, bool)] = False
         added[key] = torch.from_numpy(is_real)
+    return added
+
+
+def _listed_masks(values: dict[Any, Any], field: Field, stacking: Stacking) -> dict[str, Any]:
+    """`_masks` for a field that is a list. Each example's mask is as long as that example."""
+    added: dict[str, Any] = _masks(field, stacking)
+    axes = dict(field.masks)
+    if field.mask:
+        axes[field.mask] = next(iter(field.pad_to), 0)
+    for key, mask in added.items():
+        if key in axes:
+            lengths = stacking.kept[:, axes[key]]
+            is_own = torch.from_numpy(np.arange(mask.shape[1]) < lengths[:, None])
+            added[key] = _as_list(values, mask[is_own], [(length,) for length in lengths.tolist()])
     return added
 
 

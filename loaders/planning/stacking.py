@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaders.planning.field import Field
-from loaders.planning.windows import Windows
+from loaders.planning.field import Field, checked_rows, in_its_holder
+from loaders.planning.windows import Windows, find_windows
 from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, TensorType
@@ -19,6 +19,9 @@ class Stacking:
     shape: Shape  # of one example, once it is padded or cut
     kept: np.ndarray  # a row for each example: how much of `shape` is its own values. A scalar counts as shape [1]
     is_padded: bool
+
+    def own_shapes(self) -> list[Shape]:
+        return list(map(tuple, self.kept[:, : len(self.shape)].tolist()))
 
 
 @dataclass(slots=True)
@@ -55,24 +58,27 @@ def _example_types(field: Field, first_samples: np.ndarray, windows: Windows | N
 
 def _mismatch(examples: _ExampleTypes, model: TensorType, odd: TensorType | None) -> ValueError:
     name = examples.field.tensor
+    advice = (
+        "Pass bucket=True to keep them apart, or have the recipe pad it, as in "
+        f"TensorRows(pad=[{name!r}]) or Windows(pad={{{name!r}: None}})."
+    )
+    if examples.field.as_list:
+        advice = "A list needs one dtype and one number of axes. Keep them apart with bucket=True, or with where."
     return ValueError(
         f"{name} is {model.shown()} in clip {examples.clip_with(model)} but "
-        f"{odd.shown() if odd else 'absent'} in clip {examples.clip_with(odd)}, so they cannot "
-        "share a batch. Pass bucket=True to keep them apart, or have the recipe pad it, as in "
-        f"TensorRows(pad=[{name!r}]) or Windows(pad={{{name!r}: None}})."
+        f"{odd.shown() if odd else 'absent'} in clip {examples.clip_with(odd)}, so they cannot share a batch. {advice}"
     )
 
 
 def _padded_axes(field: Field, model: TensorType) -> dict[int, int | None]:
     """`pad_to`, with no axis counted from the end."""
     axes = len(model.shape)
-    if field.as_list:
-        return dict.fromkeys(range(axes))
     if any(not -axes <= axis < axes for axis in field.pad_to):
         raise ValueError(f"{field.tensor} is {model.shown()}, so it cannot be padded along {list(field.pad_to)}.")
     if any(size is not None and size < 0 for size in field.pad_to.values()):
         raise ValueError(f"{field.tensor} cannot be padded to a negative size: pad_to is {dict(field.pad_to)}.")
-    return {axis % axes: size for axis, size in field.pad_to.items()}
+    sizes = {axis % axes: size for axis, size in field.pad_to.items()}
+    return dict.fromkeys(range(axes)) | sizes if field.as_list else sizes
 
 
 def _common_type(examples: _ExampleTypes) -> TensorType:
@@ -114,3 +120,17 @@ def stack(field: Field, first_samples: np.ndarray, windows: Windows | None) -> S
     kept_by_type = [_kept(tensor_type, shape) for tensor_type in examples.types]
     is_padded = set(kept_by_type) != {shape or (1,)}
     return Stacking(dtype, shape, np.array(kept_by_type, np.int64)[examples.type_of], is_padded)
+
+
+def example_shapes(field: Field) -> list[Shape]:
+    """Each example's shape if it were a batch by itself. It is () for one that lacks the tensor."""
+    field = in_its_holder(field)
+    rows = checked_rows(field)
+    first_samples = field.table.first[rows]
+    examples = _example_types(field, first_samples, find_windows(field, rows, first_samples))
+    by_type = []
+    for tensor_type in examples.types:
+        sizes = _padded_axes(field, tensor_type) if tensor_type else {}
+        own_shape = tensor_type.shape if tensor_type else ()
+        by_type.append(tuple(int(sizes.get(axis) or size) for axis, size in enumerate(own_shape)))
+    return [by_type[number] for number in examples.type_of.tolist()]

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from loaders import compat
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
+from loaders.planning.lists import listed_rows
 from loaders.recipes.base import Examples, Index
 from wds_tools.dataset.table import Table
 from wds_tools.errors import import_extra
@@ -136,4 +137,12 @@ class AudioText:
             rows = [-1 if row is None else row for row in table.values("ref_audio", clips)]
             references = Field(index.shared("references"), rows, AUDIO, optional=True, **audio)
             plan["ref_audio_tokens"] = references if max(rows) >= 0 else np.full((len(rows), 1), _PAD, np.float32)
+        return plan
+
+    def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        plan = self.plan(index, examples, draw)
+        for name, padded in plan.items():
+            if name.endswith("_tokens") and isinstance(padded, np.ndarray):
+                is_real = padded != _PAD
+                plan[name] = listed_rows(padded[is_real], is_real.sum(axis=1))
         return plan

@@ -80,7 +80,7 @@ class Examples:
 
 
 class Recipe(Protocol):
-    """May also have `shapes` for `bucket=True`, `tokens` for `max_tokens`, and `check_batch_size`."""
+    """It may have more methods, such as `shapes` for `bucket=True`. docs/extending.md lists them."""
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         """The examples that these rows of the split give."""
@@ -101,8 +101,13 @@ def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> dict
 
 
 def with_batch_keys(plan: dict[str, Any], keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
-    """A recipe's plan with the keys that every batch has. Those of its own that clash gain an underscore."""
+    """A recipe's plan with the keys that every batch has."""
     ours = {"__key__": keys, **dict.fromkeys(plan.pop(ID_KEYS, ["clip"]), clips), "__filler__": filler}
+    return with_own_keys(plan, ours)
+
+
+def with_own_keys(plan: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's plan with keys of the loader's. Those of the recipe that clash gain an underscore."""
     names = [*plan, *_added_keys(plan)]
     if any(name in ours for name in names):
         renamed = {name: free for free, name in beside(ours, {name: name for name in names}).items()}

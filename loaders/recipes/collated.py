@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import shape_codes
+from loaders.recipes.parts import main_tensor, shape_codes
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.structure import BARE, STRUCTURE, Node, leaves, rebuilt
@@ -52,6 +52,10 @@ class Collated:
     single: bool = False
     unpack: bool = False
 
+    @property
+    def has_batch_axis(self) -> bool:
+        return not self.single
+
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         if self.unpack and not _sized_folders(index.table):
             raise ValueError(f"unpack=True needs latents with {', '.join(_LTX_SIZES)} beside them, as LTX saves them.")
@@ -62,6 +66,9 @@ class Collated:
             raise ValueError(
                 f"Collated(single=True) gives one file as it is, so batch_size must be 1, not {batch_size}."
             )
+
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        return main_tensor(index.table, clips, ["latents.latents", "latents"])
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         table, clips = index.table, examples.clip

@@ -8,7 +8,7 @@ import numpy as np
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import ID_KEYS, Examples, Index
-from loaders.recipes.parts import type_codes
+from loaders.recipes.parts import main_tensor, type_codes
 from wds_tools.dataset.table import Table
 
 _VARLEN = "varlen_"
@@ -26,6 +26,9 @@ class MusubiLatents:
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(self, "musubi", columns=["text", "frame_start"])
         return Examples(clips)
+
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        return main_tensor(index.table, clips, ["latents"])
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         codes = []

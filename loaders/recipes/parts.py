@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index
@@ -36,7 +37,7 @@ def every_window(clips: np.ndarray, counts: np.ndarray, length: int, stride: int
 
 def time_axis(table: Table, tensor: str, rows: np.ndarray) -> int:
     """The tensor's time axis in the first of `rows` that gives it one, or else 0."""
-    axes = table.over_time(lambda time: time[tensor].axis if tensor in time else -1, rows)
+    axes = by_chunks(partial(table.over_time, lambda time: time[tensor].axis if tensor in time else -1), rows)
     first_timed = (axes >= 0).argmax()
     return max(int(axes[first_timed]), 0)
 
@@ -53,10 +54,28 @@ def shape_codes(table: Table, tensor: str, rows: np.ndarray, *, padded: bool = F
             others = (dtype, len(shape), shape[:axis], shape[axis + 1 :])
         return codes.setdefault(others, len(codes))
 
-    other_axes = table.over_types(tensor, code_of_other_axes, rows)
+    other_axes = by_chunks(partial(table.over_types, tensor, code_of_other_axes), rows)
     if padded:
         return [other_axes]
-    return [other_axes, table.lengths(tensor, rows, axis), table.lengths(tensor, rows)]
+    return [other_axes, whole_lengths(table, tensor, rows, axis), whole_lengths(table, tensor, rows)]
+
+
+def whole_lengths(table: Table, tensor: str, rows: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """`table.lengths`, in few bytes for each row."""
+    return by_chunks(lambda chunk: table.lengths(tensor, chunk, axis), rows)
+
+
+def main_tensor(table: Table, rows: np.ndarray, preferred: Sequence[str] = ()) -> str:
+    """The one whose steps count a clip's time. Without that, the first of `preferred`, or the one with most axes."""
+    candidates = [*table.time_axes(rows), *(name for name in preferred if name in table.tensors)]
+    if candidates:
+        return candidates[0]
+
+    def axes_and_size(name: str) -> tuple[int, int]:
+        (tensor_type,), _ = table.stored(name).types.distinct(table.holder(name).first[:1])
+        return (len(tensor_type.shape), tensor_type.size) if tensor_type else (0, 0)
+
+    return max(table.tensors, key=axes_and_size)
 
 
 def chosen(draw: Draws, name: str, drawn: np.ndarray, limits: Any) -> np.ndarray:
@@ -80,7 +99,7 @@ def type_codes(table: Table, tensor: str, rows: np.ndarray, *, free_axes: slice 
         del shape[free_axes]
         return codes.setdefault((tensor_type.dtype, len(tensor_type.shape), *shape), len(codes))
 
-    return table.over_types(tensor, code, rows)
+    return by_chunks(partial(table.over_types, tensor, code), rows)
 
 
 def repeated(clips: np.ndarray, counts: np.ndarray) -> Examples:
@@ -164,6 +183,13 @@ def patch_tokens(
 
     `steps` is the length of its time axis, if that is not the whole clip's.
     """
+    columns = [rows] if steps is None else [rows, steps]
+    return by_chunks(partial(_patch_tokens, table, tensor, patch), *columns).astype(np.int64)
+
+
+def _patch_tokens(
+    table: Table, tensor: str, patch: Sequence[int], rows: np.ndarray, steps: np.ndarray | None = None
+) -> np.ndarray:
     ranks = table.over_types(tensor, lambda tensor_type: len(tensor_type.shape) if tensor_type else 0, rows)
     if ranks.min() < len(patch):
         clip = table.ids(rows[[ranks.argmin()]])[0]

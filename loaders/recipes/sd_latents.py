@@ -10,7 +10,7 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import dropped, repeated, type_codes
+from loaders.recipes.parts import dropped, main_tensor, repeated, type_codes
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 
@@ -40,6 +40,9 @@ class SdLatents:
         if counts.dtype.kind not in "iu" or counts.min() < 0:
             raise ValueError("repeats must be a column of whole numbers from 0 up. Mend it, or pass repeats=False.")
         return repeated(clips, counts)
+
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        return main_tensor(index.table, clips, ["latents"])
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         codes = [type_codes(index.table, "latents", examples.clip)]
@@ -74,11 +77,11 @@ class SdLatents:
         added = [name for name in table.tensors if name not in _OWN_TENSORS and any(table.has(name, clips))]
         return with_stored_tensors(own, {name: Field(table, clips, name) for name in added})
 
-    def _input_ids(self, captions: list[str]) -> list[torch.Tensor] | None:
+    def _input_ids(self, captions: list[str]) -> Built | None:
         if self.tokenizer is None:
             return None
         by_encoder = zip(*map(self.tokenizer, captions), strict=True)
-        return [torch.nn.utils.rnn.pad_sequence(list(ids), batch_first=True) for ids in by_encoder]
+        return Built([torch.nn.utils.rnn.pad_sequence(list(ids), batch_first=True) for ids in by_encoder])
 
 
 def _text(index: Index, clips: np.ndarray) -> tuple[Table, np.ndarray, list[str]] | None:

@@ -10,7 +10,7 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import checked_patch, patch_tokens, shape_codes, time_axis
+from loaders.recipes.parts import checked_patch, main_tensor, patch_tokens, shape_codes, time_axis, whole_lengths
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.names import beside
@@ -101,7 +101,16 @@ class TensorRows:
             return patch_tokens(index.table, _LATENT, examples.clip, self.patch)
         if not self.pad:
             raise ValueError("max_tokens counts by TensorRows(patch=...), or along the tensors in pad=[...]. Give one.")
-        return np.max([index.table.lengths(name, examples.clip) for name in self.pad], axis=0)
+        lengths = [whole_lengths(index.table, name, examples.clip) for name in self.pad]
+        return np.max(lengths, axis=0).astype(np.int64)
+
+    def packed_tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        if not self.patch and (texts := [name for name in self.pad if name in _TOKENS]):
+            raise ValueError(f"pack=True cannot count by {texts[0]}, which text_length cuts. Take it out of pad.")
+        return self.tokens(index, examples)
+
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        return main_tensor(index.table, clips, [_LATENT, *(self.columns or ())])
 
     def _dropped(self, count: int, draw: Draws) -> np.ndarray:
         given = draw.given("cfg_dropped")

@@ -1,7 +1,7 @@
 """The general recipe: windows along time, with padding, shared rows, a reference step and dropout as needed."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class Windows:
         for join in self._joins(index):
             join.check(clips)
         if self.patch:
-            parts.patch_tokens(table, self._main(table, clips), clips, self.patch)
+            parts.patch_tokens(table, self.main_tensor(index, clips), clips, self.patch)
         if self.length or self.reference or self.step > 1:
             timed_tensors = table.over_time(len, clips)
             if not timed_tensors.all():
@@ -133,17 +133,8 @@ class Windows:
         for tensor_type in filter(None, types if self._chosen([main]) else ()):
             pad_bits(self.pad_value, torch_dtype(tensor_type.dtype), main)
 
-    def _main(self, table: Table, clips: np.ndarray) -> str:
-        """Without a time axis, it is the first that `tensors` names, or else the one with the most axes."""
-        named = [name for name in self.tensors or () if name in table.tensors]
-        if main := next(iter([*table.time_axes(clips), *named]), None):
-            return main
-
-        def axes_and_size(name: str) -> tuple[int, int]:
-            (tensor_type,), _ = table.stored(name).types.distinct(table.holder(name).first[:1])
-            return (len(tensor_type.shape), tensor_type.size) if tensor_type else (0, 0)
-
-        return max(table.tensors, key=axes_and_size)
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        return parts.main_tensor(index.table, clips, self.tensors or ())
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         table, clips = index.table, examples.clip
@@ -151,7 +142,7 @@ class Windows:
         timed = table.time_axes(clips)
         names = self._chosen(table.tensors)
         codes = []
-        if self.reference and (main := self._main(table, clips)) not in names:
+        if self.reference and (main := self.main_tensor(index, clips)) not in names:
             codes += parts.shape_codes(table, main, clips, padded=True)
         for name in names:
             if name not in pad:
@@ -170,9 +161,28 @@ class Windows:
         main = next(iter(table.time_axes(clips).values()), None)
         if main and main.axis == 0 and (padded_steps := (self.pad or {}).get(main.name)):
             steps = np.full(len(clips), padded_steps)
+        return self._tokens_of(index, clips, steps)
+
+    def _tokens_of(self, index: Index, clips: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self.patch:
-            return parts.patch_tokens(table, self._main(table, clips), clips, self.patch, steps)
+            return parts.patch_tokens(index.table, self.main_tensor(index, clips), clips, self.patch, steps)
         return steps
+
+    def packed_tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        """A clip that is shorter than the window is not padded, so it has fewer."""
+        table, clips = index.table, examples.clip
+        main = self.main_tensor(index, clips)
+        if (self.pad or {}).get(main):
+            raise ValueError(f"pack=True counts the tokens of {main}, so pad cannot fix its length. Use length.")
+        if not self.patch and not table.time_axes(clips):
+            raise ValueError(f"{main} has no time axis, so pack=True needs patch to count its tokens, as in (1, 2, 2).")
+        steps = -(-table.steps(clips) // self.step)
+        return self._tokens_of(index, clips, steps.clip(0, self.length))
+
+    def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        """Nothing is padded, and what is dropped is zeros."""
+        recipe = replace(self, pad_value=0) if self.pad_value != 0 else self
+        return recipe.plan(index, examples, draw)
 
     def _window(self, table: Table, examples: Examples, draw: Draws) -> tuple[np.ndarray, np.ndarray]:
         steps, covered = table.steps(examples.clip), self._covered

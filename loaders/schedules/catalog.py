@@ -1,7 +1,7 @@
 """The examples of one revision of one split: their order, their keys, and the recipe's plan for some of them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,36 +9,19 @@ import numpy as np
 from loaders.order.base import Cursor, Order, Selection
 from loaders.order.batching import Batching
 from loaders.order.draws import Draws, repeat_numbers
-from loaders.order.grouped import GroupedOrder, Groups, make_groups
-from loaders.order.plain import PlainOrder
 from loaders.recipes.base import WINDOW, Examples, Index, Recipe, with_batch_keys
+from loaders.recipes.packing import packed_plan, packed_tokens
+from loaders.schedules.ordering import choose_ordering
+from loaders.schedules.settings import Settings
+from loaders.schedules.stand_ins import StandIns
+from loaders.schedules.traits import Traits
 from wds_tools.dataset.opened import Dataset
-from wds_tools.dataset.where import Condition, select_clips
+from wds_tools.dataset.where import select_clips
 from wds_tools.format.keys import make_key, stem_of
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.units import counted
 
 REPEAT_MARK = "#"  # no stem has it
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments of a ShardDataset that decide its batches."""
-
-    split: str
-    recipe: Recipe
-    batch_size: int
-    shuffle: bool
-    seed: int
-    drop_last: bool
-    even: bool
-    bucket: bool
-    max_tokens: int | None
-    where: Sequence[Condition] | None
-
-    @property
-    def is_grouped(self) -> bool:
-        return self.bucket or self.max_tokens is not None
 
 
 class Catalog:
@@ -49,25 +32,17 @@ class Catalog:
         self._is_adopted = dataset.layout == ADOPTED
         self._orders: dict[int, Order] = {}
 
-        if hasattr(settings.recipe, "check_batch_size"):
-            settings.recipe.check_batch_size(settings.batch_size)
         clips = select_clips(self.index.table, settings.where)
         self.examples = settings.recipe.examples(self.index, clips) if len(clips) else Examples(clips)
         self._repeats = repeat_numbers(self.examples.columns())
-        self._groups: Groups | None = None
-        if settings.is_grouped and len(self.examples):
-            self._groups = self._make_groups()
+        # The copies that weights make are numbered after the recipe's own repeats.
+        own_repeats = [each for each in (self._repeats, self.examples.repeat) if each is not None]
+        self.repeats_a_copy = 1 + max((int(each.max(initial=0)) for each in own_repeats), default=0)
 
-    def _ask_recipe(self, method: str, option: str) -> Any:
-        recipe = self.settings.recipe
-        if not hasattr(recipe, method):
-            raise ValueError(f"{option} needs a recipe with a {method}() method; {recipe} has none.")
-        return getattr(recipe, method)(self.index, self.examples)
-
-    def _make_groups(self) -> Groups:
-        shapes = self._ask_recipe("shapes", "bucket=True") if self.settings.bucket else []
-        tokens = self._ask_recipe("tokens", "max_tokens") if self.settings.max_tokens else None
-        return make_groups(len(self.examples), shapes, tokens)
+        traits = Traits(self.index, self.examples, settings)
+        self.ordering = choose_ordering(traits, settings)
+        self.stand_ins = StandIns(traits, settings) if settings.skip_bad else None
+        self._packed_tokens = traits.tokens if settings.pack else None
 
     def order(self, world_size: int) -> Order:
         if world_size not in self._orders:
@@ -79,24 +54,21 @@ class Catalog:
 
     def _make_order(self, world_size: int) -> Order:
         settings = self.settings
-        batching = Batching(
-            batch_size=settings.batch_size,
-            world_size=world_size,
-            seed=settings.seed if settings.shuffle else None,
-            drop_last=settings.drop_last,
-            even=settings.even,
-        )
-        if self._groups:
-            return GroupedOrder(self._groups, batching, settings.max_tokens)
-        return PlainOrder(len(self.examples), batching)
+        seed = settings.seed if settings.shuffle else None
+        batching = Batching(world_size=world_size, seed=seed, drop_last=settings.drop_last, even=settings.even)
+        return self.ordering.order(batching)
 
     def _no_batches(self, world_size: int) -> ValueError:
-        why = "check where and the recipe"
-        if len(self.examples):
-            step = f"{self.settings.batch_size} x {counted(world_size, 'rank')}"
-            why = f"drop_last drops them all, as no step of {step} is full"
+        settings = self.settings
+        if not len(self.examples):
+            why = "check where and the recipe"
+        elif not self.ordering.count:
+            why = f"their weights in {settings.weights!r} round to 0, so scale them to about 1"
+        else:
+            size = "a batch" if settings.pack or callable(settings.batch_size) else settings.batch_size
+            why = f"drop_last drops them all, as no step of {size} x {counted(world_size, 'rank')} is full"
         examples = counted(len(self.examples), "example")
-        return ValueError(f"An epoch of {self.settings.split} would have no batches. It has {examples}: {why}.")
+        return ValueError(f"An epoch of {settings.split} would have no batches. It has {examples}: {why}.")
 
     def keys(self, examples: Examples) -> list[str]:
         keys = self._span_keys(examples)
@@ -114,25 +86,53 @@ class Catalog:
         stems = map(stem_of, stored_keys)
         return list(map(make_key, stems, examples.starts().tolist(), examples.stops(table).tolist()))
 
-    def plan(self, selection: Selection) -> dict[str, Any]:
+    def _with_copies(self, repeats: np.ndarray | None, copies: np.ndarray | None) -> np.ndarray | None:
+        if copies is None:
+            return repeats
+        return copies * self.repeats_a_copy + (0 if repeats is None else repeats)
+
+    def keys_of(self, selection: Selection) -> list[str]:
+        return self._keys_of_copies(self.examples.take(selection.numbers), selection.copies)
+
+    def _keys_of_copies(self, examples: Examples, copies: np.ndarray | None) -> list[str]:
+        if copies is None:
+            return self.keys(examples)
+        return self.keys(replace(examples, repeat=self._with_copies(examples.repeat, copies)))
+
+    def _draws(self, examples: Examples, epoch: int, repeats: np.ndarray | None, given: Mapping[str, Any]) -> Draws:
+        rows = self.index.table.written_rows(examples.clip)
+        return Draws(self.settings.seed, epoch, rows, examples.starts(), given, repeats)
+
+    def plan(self, selection: Selection, *, may_pack: bool = True) -> dict[str, Any]:
         """The recipe's plan for one batch of an epoch, with the keys that every batch has."""
+        recipe = self.settings.recipe
         examples = self.examples.take(selection.numbers)
         repeats = None if self._repeats is None else self._repeats[selection.numbers]
-        rows = self.index.table.written_rows(examples.clip)
-        draws = Draws(self.settings.seed, selection.epoch, rows, examples.starts(), {}, repeats)
-        plan = dict(self.settings.recipe.plan(self.index, examples, draws))
+        draws = self._draws(examples, selection.epoch, self._with_copies(repeats, selection.copies), {})
+        if self._packed_tokens is not None and may_pack:
+            plan = packed_plan(recipe, self.index, examples, draws, self._packed_tokens[selection.numbers])
+        else:
+            plan = dict(recipe.plan(self.index, examples, draws))
         # A drawn window keeps its example's key, so that keys are unique in an epoch.
         plan.pop(WINDOW, None)
-        return with_batch_keys(plan, self.keys(examples), self.index.table.ids(examples.clip), selection.filler)
+        keys = self._keys_of_copies(examples, selection.copies)
+        return with_batch_keys(plan, keys, self.index.table.ids(examples.clip), selection.filler)
 
-    def plan_chosen(self, example: Examples, epoch: int, recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
+    def plan_chosen(
+        self, examples: Examples, copies: np.ndarray, epoch: int, recipe: Recipe, given: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """The plan for `fetch`, whose caller has `given` some of the draws."""
-        rows = self.index.table.written_rows(example.clip)
-        draws = Draws(self.settings.seed, epoch, rows, example.starts(), given, example.repeat)
-        plan = dict(recipe.plan(self.index, example, draws))
+        draws = self._draws(examples, epoch, self._with_copies(examples.repeat, copies), given)
+        if self.settings.pack:
+            plan = packed_plan(recipe, self.index, examples, draws, packed_tokens(recipe, self.index, examples))
+        else:
+            plan = dict(recipe.plan(self.index, examples, draws))
         if draws.unused:
             name = min(draws.unused)
             raise ValueError(f"{type(recipe).__name__} has no draw or option {name!r} here. See docs/layouts.md.")
         window = plan.pop(WINDOW, None)
-        named = Examples(example.clip, *window) if given and window else example
-        return with_batch_keys(plan, self.keys(named), self.index.table.ids(example.clip), np.zeros(1, bool))
+        if given and window:
+            keys = self.keys(Examples(examples.clip, *window))
+        else:
+            keys = self._keys_of_copies(examples, copies)
+        return with_batch_keys(plan, keys, self.index.table.ids(examples.clip), np.zeros(len(examples), bool))

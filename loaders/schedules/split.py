@@ -1,6 +1,10 @@
 """The schedule of one split of one dataset."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from loaders.delivery.jobs import make_job, run_here
 from loaders.delivery.prefetch import limits_for, read_ahead
@@ -8,11 +12,14 @@ from loaders.order.base import Order, Selection
 from loaders.planning.planner import plan_batch
 from loaders.reading.file_reader import Reader
 from loaders.schedules.base import Schedule
-from loaders.schedules.catalog import Catalog, Settings
-from loaders.schedules.ranks import GivenRanks, Rank
+from loaders.schedules.catalog import Catalog
+from loaders.schedules.damage import Damage, Tally, find_damage
+from loaders.schedules.ranks import GivenRanks, Rank, this_worker
 from loaders.schedules.released_spelling import spell_version_1
+from loaders.schedules.settings import Settings
 from loaders.schedules.spelling import spell, spell_where
 from wds_tools.dataset.opened import Dataset
+from wds_tools.errors import DataError
 
 
 class SplitSchedule(Schedule):
@@ -28,6 +35,7 @@ class SplitSchedule(Schedule):
         self._settings = settings
         self._ranks = ranks
         self._catalogs = {0: Catalog(dataset, settings)}
+        self._tally = Tally(settings.skip_bad)
         self._spelled: dict[int, dict[str, str]] = {}
 
     def catalog(self, revision: int = 0) -> Catalog:
@@ -52,6 +60,42 @@ class SplitSchedule(Schedule):
         (batch,) = read_ahead([job], limits_for(remote=True, workers=0))
         return dict(batch)
 
+    def read_each(self, recipe_plans: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Several batches, outside any order, read side by side."""
+        limits = limits_for(remote=self.is_remote, workers=this_worker().workers)
+        jobs = (make_job(plan_batch(plan), self.reader, self.pool.get(), threads=1) for plan in recipe_plans)
+        return read_ahead(jobs, replace(limits, opening=()))
+
+    def skips_damage(self, source: int) -> bool:
+        return self._settings.skip_bad > 0
+
+    def without_damage(self, selection: Selection, revision: int) -> tuple[Selection, tuple[Damage, ...]]:
+        catalog = self.catalog(revision)
+
+        def read(part: Selection) -> None:
+            self.read_now(catalog.plan(part))
+
+        def is_good(number: int) -> bool:
+            alone = Selection(numbers=np.array([number]), filler=np.ones(1, bool), epoch=selection.epoch)
+            return not find_damage(alone, read)
+
+        reasons = find_damage(selection, read)
+        if not reasons or catalog.stand_ins is None:
+            return selection, ()
+        keys = catalog.keys_of(selection)
+        damages = tuple(
+            Damage(selection.source, selection.epoch, int(selection.numbers[place]), keys[place], reason)
+            for place, reason in reasons.items()
+        )
+        is_damaged = np.isin(np.arange(len(keys)), list(reasons))
+        mended = catalog.stand_ins.mended(selection, is_damaged, is_good)
+        if mended is None:
+            raise DataError(f"{damages[0].key} is damaged, and so is each example tried instead. {damages[0].reason}")
+        return mended, damages
+
+    def report(self, damage: Damage) -> None:
+        self._tally.report(damage, self.rank().rank)
+
     def description(self, revision: int, state_version: int) -> dict[str, Any]:
         return {
             "dataset": self.catalog(revision).fingerprint,
@@ -59,7 +103,7 @@ class SplitSchedule(Schedule):
             **self._spelled_settings(state_version),
             "seed": self._settings.seed,
             "shuffle": self.is_shuffled,
-            "steps": self._what_fixes_steps(),
+            "steps": self.catalog(revision).ordering.what_fixes_steps(self.rank().world_size),
         }
 
     def _spelled_settings(self, state_version: int) -> dict[str, str]:
@@ -72,15 +116,3 @@ class SplitSchedule(Schedule):
             else:
                 self._spelled[state_version] = {"recipe": spell(recipe), "where": spell_where(where)}
         return self._spelled[state_version]
-
-    def _what_fixes_steps(self) -> str:
-        """A plain order counts examples, so it goes on with steps of any size. A grouped one counts steps."""
-        settings = self._settings
-        if not settings.is_grouped:
-            return "any"
-        world_size = self.rank().world_size
-        text = f"bucket={settings.bucket}, drop_last={settings.drop_last}"
-        text += f", global batch {settings.batch_size * world_size}"
-        if settings.max_tokens:
-            text += f", max_tokens {settings.max_tokens}, world_size {world_size}"
-        return text

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from loaders import compat
-from loaders.order.base import Cursor
+from loaders.order.base import Cursor, Mixture, Weights
+from loaders.order.turns import are_usable
 from loaders.schedules.base import Schedule
+from loaders.schedules.position import NextWeights
 from loaders.schedules.spelling import LONGEST_TEXT
 
 STATE_VERSION = 2
@@ -20,21 +22,61 @@ def _description(schedule: Schedule, revision: int, version: int) -> dict[str, A
     return description | {"order": schedule.order(revision).name}
 
 
-def make_state(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
-    return {
+def make_state(schedule: Schedule, cursor: Cursor, next_weights: NextWeights | None = None) -> dict[str, Any]:
+    state = {
         "version": STATE_VERSION,
         **_description(schedule, cursor.revision, STATE_VERSION),
         "epoch": cursor.epoch,
         "consumed": cursor.consumed,
         "revision": cursor.revision or schedule.revision,
     }
+    if mixture := cursor.mixture:
+        state |= {"weights": list(mixture.weights), "weights_since": mixture.since, "had": list(mixture.had)}
+    if next_weights:
+        state |= {"next_weights": list(next_weights.weights), "next_weights_wait": next_weights.wait}
+    return state
 
 
 def count_in(state: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    value = state.get(name, default)
+    return _count(state.get(name, default))
+
+
+def _count(value: object) -> int:
     if type(value) is not int or not 0 <= value < 1 << 62:
         raise ValueError(_NOT_A_STATE)
     return value
+
+
+def _list_in(state: Mapping[str, Any], name: str, schedule: Schedule) -> list[Any]:
+    """It has a value for each dataset of the mix."""
+    values = state.get(name)
+    if (
+        schedule.turns is None
+        or not isinstance(values, list | tuple)
+        or len(values) != len(schedule.turns.first_weights)
+    ):
+        raise ValueError(_NOT_A_STATE)
+    return list(values)
+
+
+def _weights_in(state: Mapping[str, Any], name: str, schedule: Schedule) -> Weights:
+    weights = _list_in(state, name, schedule)
+    if not all(type(weight) in (int, float) for weight in weights) or not are_usable(weights):
+        raise ValueError(_NOT_A_STATE)
+    return tuple(map(float, weights))
+
+
+def _mixture_in(state: Mapping[str, Any], schedule: Schedule) -> Mixture | None:
+    if "weights" not in state:
+        return None
+    had = tuple(map(_count, _list_in(state, "had", schedule)))
+    return Mixture(_weights_in(state, "weights", schedule), count_in(state, "weights_since"), had)
+
+
+def next_weights_in(state: Mapping[str, Any], schedule: Schedule) -> NextWeights | None:
+    if "next_weights" not in state:
+        return None
+    return NextWeights(_weights_in(state, "next_weights", schedule), bool(state.get("next_weights_wait")))
 
 
 def cursor_in(state: Any, schedule: Schedule) -> Cursor:
@@ -49,7 +91,7 @@ def cursor_in(state: Any, schedule: Schedule) -> Cursor:
     if cursor.revision >= schedule.revision:
         cursor = replace(cursor, revision=0)
     require_same(state, _description(schedule, cursor.revision, version))
-    return cursor
+    return replace(cursor, mixture=_mixture_in(state, schedule))
 
 
 def require_same(state: Mapping[str, Any], description: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ Rows = Sequence[int] | np.ndarray
 CLIP_COLUMNS = ("clip", "key", "steps")  # what `clips` has besides the metadata
 WRITTEN_SPLIT, WRITTEN_ROW = "written_split", "written_row"  # columns of an index whose clips an edit chose
 _FEW_ROWS = 32  # up to here, picking them one by one is quicker than Arrow's take
+_MANY_ROWS = 1 << 16  # beyond this, a Python list of them takes too much memory
 
 
 def distinct(values: list[T]) -> tuple[list[T], np.ndarray]:
@@ -64,6 +65,9 @@ class Coded:
         """The different values of these samples, and for each sample the place of its own among them."""
         if self.count == 1:
             return [self.value(0)], np.zeros(len(samples), np.intp)
+        if len(samples) > _MANY_ROWS:
+            encoded = pa.array(self.codes[samples]).dictionary_encode()
+            return list(map(self.value, encoded.dictionary.to_pylist())), numbers(encoded.indices)
         codes, code_of = distinct(self.codes[samples].tolist())
         return [self.value(code) for code in codes], code_of
 
