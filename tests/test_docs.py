@@ -19,6 +19,7 @@ import wds_tools
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 WITH_SNIPPETS = [page for page in PAGES if re.search(r"^```(sh|python)$", page.read_text("utf-8"), re.M)]
+WITH_SNIPPETS.remove(REPOSITORY / "docs/frameworks.md")  # test_framework_snippets.py runs those
 
 
 @pytest.fixture(scope="module")
