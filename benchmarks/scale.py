@@ -127,15 +127,21 @@ print(json.dumps([opened - started, first - opened, max(workers) / 1e6, *imports
 """
 
 
-def many_clips(root: Path, shards: int, per_shard: int = 1000) -> StoredFile:
+def _write_rows(dest: Path, count: int) -> None:
+    with wds_tools.DatasetWriter(dest) as writer:
+        for i in range(count):
+            tensors = {"vae_latent": torch.randn(4, 4), "text_embedding": torch.randn(1 + i % 300, 2)}
+            writer.write(i, tensors, {"caption": "", "fps": 24.0})
+
+
+def many_clips(
+    root: Path, shards: int, per_shard: int = 1000, write: Callable[[Path, int], None] = _write_rows
+) -> StoredFile:
     """Make the dataset `root/all`, and return its index file.
 
     One real shard stands in for all, through links. Keys, ids and captions differ; checksums repeat.
     """
-    with wds_tools.DatasetWriter(root / "one") as writer:
-        for i in range(per_shard):
-            tensors = {"vae_latent": torch.randn(4, 4), "text_embedding": torch.randn(1 + i % 300, 2)}
-            writer.write(i, tensors, {"caption": "", "fps": 24.0})
+    write(root / "one", per_shard)
     one, store, count = (
         wds_tools.open_dataset(root / "one").manifest.tables["train"],
         open_store(root / "all"),
@@ -146,11 +152,11 @@ def many_clips(root: Path, shards: int, per_shard: int = 1000) -> StoredFile:
         pa.array(np.arange(count)),
     )
 
-    def text(before: str, after: str = "") -> Any:
+    def text(before: str, after: Any = "") -> Any:
         return pc.binary_join_element_wise(before, numbers.cast(pa.string()), after, "").cast(pa.large_string())
 
     changed = {
-        "key": text("clip_", "__000000-000001"),
+        "key": text("clip_", pc.utf8_slice_codeunits(rows["key"], -len("__000000-000001")).cast(pa.string())),
         "clip": text("clip_"),
         "meta:caption": text("a short caption, number "),
     }

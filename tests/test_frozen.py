@@ -49,7 +49,7 @@ def runs(root):
 def digest(value):
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} {list(value.shape)} {hashlib.sha256(builders.raw(value)).hexdigest()[:12]}"
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(value, sort_keys=True, default=digest)
 
 
 def described(loader):

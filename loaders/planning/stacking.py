@@ -1,6 +1,7 @@
 """Whether a field's examples can be stacked, and the shape that they then have."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class _ExampleTypes:
 
 
 def _with_length(tensor_type: TensorType | None, axis: int, length: int) -> TensorType | None:
-    if not tensor_type or not tensor_type.shape:
+    if not tensor_type or not tensor_type.shape or tensor_type.shape[axis] == length:
         return tensor_type
     shape = list(tensor_type.shape)
     shape[axis] = length
@@ -88,38 +89,42 @@ def _common_type(examples: _ExampleTypes) -> TensorType:
         raise DataError(f"{field.table.name}: clip {examples.clip_with(None)} has no tensor {field.tensor}.")
     if field.pad_to:
         # An empty tensor that is to be padded adds nothing, so it may have any dtype and any width.
-        present = [each for each in present if each.size] or present[:1]
+        present = [each for each in present if 0 not in each.shape] or present[:1]
     model = present[0]
     padded_axes = _padded_axes(field, model)
-
-    def fixed_part(tensor_type: TensorType) -> tuple[Dtype, list[int | None]]:
-        return tensor_type.dtype, [None if axis in padded_axes else size for axis, size in enumerate(tensor_type.shape)]
-
+    fixed_axes = [axis for axis in range(len(model.shape)) if axis not in padded_axes]
+    fixed_sizes = itemgetter(*fixed_axes) if fixed_axes else len
     for other in present[1:]:
-        if fixed_part(other) != fixed_part(model):
+        is_alike = other.dtype == model.dtype and len(other.shape) == len(model.shape)
+        if not is_alike or fixed_sizes(other.shape) != fixed_sizes(model.shape):
             raise _mismatch(examples, model, other)
     if None in examples.types and not field.optional:
         raise _mismatch(examples, model, None)
 
-    shape = list(model.shape)
+    shape = list(map(max, zip(*(each.shape for each in present), strict=True)))
     for axis, size in padded_axes.items():
-        shape[axis] = max(each.shape[axis] for each in present) if size is None else int(size)
+        if size is not None:
+            shape[axis] = int(size)
     return TensorType(model.dtype, tuple(shape))
 
 
-def _kept(tensor_type: TensorType | None, shape: Shape) -> Shape:
-    if not tensor_type or len(tensor_type.shape) != len(shape):
-        return (0,) * max(len(shape), 1)
-    return tuple(map(min, tensor_type.shape, shape)) or (1,)
+def _own_shape(tensor_type: TensorType | None, axes: int) -> Shape:
+    if not tensor_type or len(tensor_type.shape) != axes:
+        return (0,) * max(axes, 1)
+    return tensor_type.shape or (1,)
 
 
 def stack(field: Field, first_samples: np.ndarray, windows: Windows | None) -> Stacking:
     """Raises if the examples differ in a way that the field does not pad."""
     examples = _example_types(field, first_samples, windows)
     dtype, shape = _common_type(examples)
-    kept_by_type = [_kept(tensor_type, shape) for tensor_type in examples.types]
-    is_padded = set(kept_by_type) != {shape or (1,)}
-    return Stacking(dtype, shape, np.array(kept_by_type, np.int64)[examples.type_of], is_padded)
+    own_shapes = [_own_shape(tensor_type, len(shape)) for tensor_type in examples.types]
+    kept_by_type = np.array(own_shapes, np.int64)
+    is_padded = False
+    if own_shapes != [shape or (1,)]:
+        kept_by_type = np.minimum(kept_by_type, shape or 1)
+        is_padded = bool((kept_by_type != (shape or 1)).any())
+    return Stacking(dtype, shape, kept_by_type[examples.type_of], is_padded)
 
 
 def example_shapes(field: Field) -> list[Shape]:

@@ -190,19 +190,29 @@ def patch_tokens(
 def _patch_tokens(
     table: Table, tensor: str, patch: Sequence[int], rows: np.ndarray, steps: np.ndarray | None = None
 ) -> np.ndarray:
+    ranks = _checked_ranks(table, tensor, patch, rows)
+    time_axes = table.over_time(lambda time: time[tensor].axis if tensor in time else -1, rows)
+    whole = table.lengths(tensor, rows) if steps is None else steps
+    tokens = np.ones(len(rows), np.int64)
+    for axis, size in enumerate(patch, -len(patch)):
+        lengths = table.over_types(tensor, partial(_length_along, axis), rows)
+        tokens *= -(-np.where(time_axes == ranks + axis, whole, lengths) // size)
+    return tokens
+
+
+def check_patch_fits(table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int]) -> None:
+    by_chunks(partial(_checked_ranks, table, tensor, patch), rows)
+
+
+def _checked_ranks(table: Table, tensor: str, patch: Sequence[int], rows: np.ndarray) -> np.ndarray:
+    """How many axes the tensor has in each clip."""
     ranks = table.over_types(tensor, lambda tensor_type: len(tensor_type.shape) if tensor_type else 0, rows)
     if ranks.min() < len(patch):
         clip = table.ids(rows[[ranks.argmin()]])[0]
         raise ValueError(
             f"patch={tuple(patch)} has {len(patch)} sizes, but {tensor} of clip {clip} has {ranks.min()} axes."
         )
-    time_axes = table.over_time(lambda time: time[tensor].axis if tensor in time else -1, rows)
-    tokens = np.ones(len(rows), np.int64)
-    for axis, size in enumerate(patch, -len(patch)):
-        lengths = table.over_types(tensor, partial(_length_along, axis), rows)
-        whole = table.lengths(tensor, rows) if steps is None else steps
-        tokens *= -(-np.where(time_axes == ranks + axis, whole, lengths) // size)
-    return tokens
+    return ranks
 
 
 def _length_along(axis: int, tensor_type: TensorType | None) -> int:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field
@@ -92,20 +94,19 @@ class Windows:
         for join in self._joins(index):
             join.check(clips)
         if self.patch:
-            parts.patch_tokens(table, self.main_tensor(index, clips), clips, self.patch)
+            parts.check_patch_fits(table, self.main_tensor(index, clips), clips, self.patch)
         if self.length or self.reference or self.step > 1:
-            timed_tensors = table.over_time(len, clips)
+            timed_tensors = by_chunks(partial(table.over_time, len), clips)
             if not timed_tensors.all():
                 clip = table.ids(clips[[timed_tensors.argmin()]])[0]
                 raise ValueError(f"Clip {clip} has no time axis to take a window from. Convert it with --time-axis.")
         if self._covered is None:
             return Examples(clips)
-        steps = table.steps(clips)
         if self.pad_value != 0:
-            self._check_pad_value(table, clips[steps < self._covered])
+            self._check_pad_value(table, clips[by_chunks(table.steps, clips) < np.int64(self._covered)])
         if self.random_start:
             return Examples(clips)
-        return parts.every_window(clips, self._counts(steps), self._covered, self.stride)
+        return parts.every_window(clips, self._counts(table.steps(clips)), self._covered, self.stride)
 
     def _check_names(self, index: Index) -> None:
         table, joins = index.table, self._joins(index)
@@ -157,16 +158,19 @@ class Windows:
 
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
         table, clips = index.table, examples.clip
-        steps = -(-table.steps(clips) // self.step) if self.length is None else np.full(len(clips), self.length)
+        steps = self._taken_steps(table, clips) if self.length is None else np.full(len(clips), self.length)
         main = next(iter(table.time_axes(clips).values()), None)
         if main and main.axis == 0 and (padded_steps := (self.pad or {}).get(main.name)):
             steps = np.full(len(clips), padded_steps)
         return self._tokens_of(index, clips, steps)
 
+    def _taken_steps(self, table: Table, clips: np.ndarray) -> np.ndarray:
+        return by_chunks(lambda rows: (-(-table.steps(rows) // self.step)).clip(0, self.length), clips)
+
     def _tokens_of(self, index: Index, clips: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self.patch:
             return parts.patch_tokens(index.table, self.main_tensor(index, clips), clips, self.patch, steps)
-        return steps
+        return steps.astype(np.int64)
 
     def packed_tokens(self, index: Index, examples: Examples) -> np.ndarray:
         """A clip that is shorter than the window is not padded, so it has fewer."""
@@ -176,8 +180,7 @@ class Windows:
             raise ValueError(f"pack=True counts the tokens of {main}, so pad cannot fix its length. Use length.")
         if not self.patch and not table.time_axes(clips):
             raise ValueError(f"{main} has no time axis, so pack=True needs patch to count its tokens, as in (1, 2, 2).")
-        steps = -(-table.steps(clips) // self.step)
-        return self._tokens_of(index, clips, steps.clip(0, self.length))
+        return self._tokens_of(index, clips, self._taken_steps(table, clips))
 
     def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         """Nothing is padded, and what is dropped is zeros."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from loaders.order.base import Cursor, Order, Selection
 from loaders.order.batching import Batching
@@ -33,6 +34,7 @@ class Catalog:
         self._orders: dict[int, Order] = {}
 
         clips = select_clips(self.index.table, settings.where)
+        pa.default_memory_pool().release_unused()  # Arrow would keep what filtering took, which may be 100s of MB
         self.examples = settings.recipe.examples(self.index, clips) if len(clips) else Examples(clips)
         self._repeats = repeat_numbers(self.examples.columns())
         # The copies that weights make are numbered after the recipe's own repeats.

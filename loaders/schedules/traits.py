@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaders.order.codes import joint_codes, narrowed
+from loaders.order.codes import CHUNK, joint_codes, narrowed
 from loaders.order.weighted import MAX_TOTAL
 from loaders.recipes.base import Examples, Index
 from loaders.recipes.packing import packed_tokens
@@ -71,14 +71,17 @@ class Traits:
         numeric = [column for column, kind in table.info.columns.items() if kind in _NUMBER_TYPES]
         if name not in numeric:
             raise ValueError(f"weights={name!r} is no column of numbers. Those are: {some(numeric, 40) or 'none'}.")
-        column = table.column(name, self._examples.clip).cast(pa.float64(), safe=False)
-        weights = np.asarray(pc.fill_null(column, np.nan))
+        weights = np.empty(self.count)
+        for start in range(0, self.count, CHUNK):
+            column = table.column(name, self._examples.clip[start : start + CHUNK])
+            weights[start : start + CHUNK] = pc.fill_null(column.cast(pa.float64(), safe=False), np.nan)
         is_usable = (weights >= 0) & (weights < np.inf)
         if not is_usable.all():
             example = is_usable.argmin()
+            (value,) = table.values(name, self._examples.clip[[example]])
             raise ValueError(
                 f"weights={name!r} needs finite numbers from 0 up, but clip {self.clip_of(example)} has "
-                f"{column[example].as_py()}. Mend it with shardify add --replace, or leave such clips out with where."
+                f"{value}. Mend it with shardify add --replace, or leave such clips out with where."
             )
         if weights.sum() >= MAX_TOTAL:
             raise ValueError(

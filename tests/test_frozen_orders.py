@@ -1,0 +1,79 @@
+"""A state of each order, with the batches that follow it. Never change a run that tests/frozen/orders.json has."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_frozen_runs import BUCKETS, OWN, assert_holds, mix_of, of, ranks_of, two_epochs
+
+import loaders
+from loaders.order.base import Cursor
+from loaders.order.batching import Batching
+from loaders.order.packed import PackedOrder, Packs
+from loaders.order.plain import PlainOrder
+from loaders.order.weighted import Tape, WeightedOrder
+
+FROZEN = Path(__file__).parent / "frozen/orders.json"
+VIDEO = loaders.Windows(2, tensors=["video"])
+
+
+def reweighted(**ranks):
+    mix = mix_of([OWN, BUCKETS], [3, 1], 7)(**ranks)
+    mix.set_weights([0.2, 0.7])
+    return mix
+
+
+RUNS = {
+    "plain": of(loaders.Windows(2, tensors=["label"]), batch_size=2, even=True),
+    "a size for each bucket": of(VIDEO, bucket=True, batch_size=lambda shape: 5 - shape[-1]),
+    "packed": of(loaders.Windows(patch=(1, 2, 2)), batch_size=8, pack=True, max_tokens=48),
+    "weights": of(VIDEO, weights="prompt"),
+    "weights in buckets": of(VIDEO, batch_size=2, bucket=True, weights="prompt"),
+    "mix with new weights": reweighted,
+}
+
+
+def large_orders():
+    """Paths that a small dataset does not take: many lengths to a class, and weights that are not whole."""
+    spread = np.arange(200_000) * 2654435761 % 100_003
+    batching = Batching(world_size=8, seed=7)
+    tape = Tape(spread / 70_000, None, np.array([0, len(spread)]))
+    marks = PlainOrder(int(tape.marks.sum()), 4, batching)
+    orders = [
+        PackedOrder(Packs(spread // 25 + 1, 16_000, 64), batching),
+        WeightedOrder(of_marks=marks, tape=tape, seed=7, is_shuffled=True),
+    ]
+    return [[order.steps(Cursor()), order.examples(Cursor(2), 1000, 5).numbers.tolist()] for order in orders]
+
+
+def resumed_batches(name, state):
+    ranks = ranks_of(RUNS[name], 3)
+    for loader in ranks:
+        loader.load_state_dict(state)
+    return two_epochs(ranks)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_order_gives_its_frozen_batches_and_resumes_its_frozen_state(name):
+    want = json.loads(FROZEN.read_text())[name]
+    assert_holds(two_epochs(ranks_of(RUNS[name], 3)), want["batches"])
+    assert_holds(resumed_batches(name, want["state"]), want["resumed"])
+
+
+def test_large_orders_hold():
+    assert large_orders() == json.loads(FROZEN.read_text())["large orders"]
+
+
+def frozen_run(name):
+    stopped = ranks_of(RUNS[name], 3)[0]
+    stopped.set_epoch(4)
+    list(islice(stopped, 1))
+    state = stopped.state_dict()
+    return {"batches": two_epochs(ranks_of(RUNS[name], 3)), "state": state, "resumed": resumed_batches(name, state)}
+
+
+if __name__ == "__main__":  # adds the runs that are new
+    runs = {name: frozen_run(name) for name in RUNS} | {"large orders": large_orders()}
+    FROZEN.write_text(json.dumps(runs | (json.loads(FROZEN.read_text()) if FROZEN.exists() else {}), indent=1) + "\n")
