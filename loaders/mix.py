@@ -1,6 +1,6 @@
 """Mix: several datasets as one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from loaders.batches import Batches
 from loaders.order.base import Weights
@@ -12,6 +12,8 @@ _NESTED = "The weights of a Mix inside another Mix cannot be changed. Put all th
 
 
 def _checked(weights: Sequence[float], count: int) -> Weights:
+    if isinstance(weights, Mapping):  # its keys would be taken for the weights
+        raise ValueError(f"Mix needs a weight for each dataset, as a list in their order, got {weights}")
     numbers = [float(weight) for weight in weights]
     if len(numbers) != count or not are_usable(numbers):
         raise ValueError(f"Mix needs a weight for each dataset, none negative and not all 0, got {numbers}")

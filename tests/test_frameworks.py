@@ -1,5 +1,6 @@
 """Under Lightning and Accelerate, a resumed run equals the uninterrupted one, and every epoch has its own order."""
 
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -11,7 +12,7 @@ import loaders
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:::lightning")]
 
 
-def fit(folder, make_loader, *, save=None, resume=None, validation=None, **options):
+def fit(folder, make_loader, *, save=None, resume=None, validation=None, on_start=None, **options):
     """Each training step's epoch and keys."""
     import lightning
 
@@ -24,6 +25,10 @@ def fit(folder, make_loader, *, save=None, resume=None, validation=None, **optio
 
         def train_dataloader(self):
             return make_loader()
+
+        def on_train_start(self):
+            if on_start:
+                on_start()
 
         def training_step(self, batch):
             steps.append((self.current_epoch, keys([batch])))
@@ -85,6 +90,17 @@ def test_lightning_resumes_from_each_checkpoint_as_if_it_had_not_stopped(rows, t
     assert len(saved) >= 3
     for step in (step for step in saved if step <= 5):
         assert train(resume=step) == want[step:], step
+
+
+def test_weights_that_are_set_when_training_starts_win_over_the_checkpoints(rows, tmp_path):
+    def mix():
+        return loaders.Mix([sixes(rows), sixes(rows, seed=1)], [1, 0], steps=4)
+
+    fit(tmp_path, lambda: loaders.Loader(mix()), max_epochs=1, save={"every_n_train_steps": 1})
+    changed = mix()
+    on_start = partial(changed.set_weights, [0, 1])
+    steps = fit(tmp_path, lambda: loaders.Loader(changed), max_epochs=2, resume=2, on_start=on_start)
+    assert [batch for _, batch in steps] == [batch for _, batch in by_hand(sixes(rows, seed=1), 2)][:6]
 
 
 def chosen(loader):

@@ -173,7 +173,7 @@ def test_setting_the_weights_that_are_in_force_changes_nothing(dest):
     mix, again = resumed(dest, clips.saved(loader))
     mix.set_weights([2, 2, 2])
     assert keys(again) == keys(mix_of(dest))[5:]
-    for weights in ([1, 1], [0, 0, 0], [1, -1, 1], [1, float("nan"), 1]):
+    for weights in ([1, 1], [0, 0, 0], [1, -1, 1], [1, float("nan"), 1], {0: 1, 1: 1, 2: 1}):
         with pytest.raises(ValueError, match="a weight for each dataset"):
             mix.set_weights(weights)
 
