@@ -1,6 +1,7 @@
 """A batch is the user's, and nothing piles up."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -230,3 +231,16 @@ def test_a_loader_without_workers_uses_its_ranks_share_of_the_cores(stream, monk
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     assert prefetch.limits_for(remote=False, workers=0).threads + 1 == threads
     same_batches(in_order(stream.dest, batch_size=16), want)
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": True, "max_tokens": 9, "batch_size": 2}], ids=["stacked", "packed"])
+def test_a_batch_gives_its_memory_back_without_the_garbage_collector(rows, options):
+    dataset = loaders.ShardDataset(rows.dest, loaders.TensorRows(pad=["vae_latent"]), **options)
+    gc.disable()
+    try:
+        assert sum(1 for _ in loaders.Loader(dataset)) > 10
+    finally:
+        slots = dataset.schedule.pool.get().slots
+        are_free = [slot.is_free() for slot in slots]
+        gc.enable()
+    assert 0 < len(slots) <= 8 and all(are_free)

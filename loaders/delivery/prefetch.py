@@ -74,6 +74,7 @@ class _Pending:
     def take(self) -> Any:
         end = self._ends[0]
         if isinstance(end, Exception) and self._on_error:
+            self._ends[0] = None  # its traceback refers to this object, and keeps the failed batch's buffers
             return self._on_error(end)
         if isinstance(end, BaseException):
             raise end

@@ -52,13 +52,14 @@ def flattened(plan: Mapping[str, Any]) -> dict[Hashable, Any]:
 
 def nested(flat: dict[Any, Any]) -> dict[str, Any]:
     """The inverse of `flattened`, whatever has since been put in the Fields' places."""
+    return {name: _with_parts(flat, value) for name, value in flat.items() if not isinstance(name, Part)}
 
-    def with_parts(value: Any) -> Any:
-        if not isinstance(value, Built):
-            return value
-        return map_nested(value, Part, lambda part: with_parts(flat[part]))
 
-    return {name: with_parts(value) for name, value in flat.items() if not isinstance(name, Part)}
+def _with_parts(flat: dict[Any, Any], value: Any) -> Any:
+    """It is no closure, as one that calls itself would keep the batch until the garbage collector runs."""
+    if not isinstance(value, Built):
+        return value
+    return map_nested(value, Part, lambda part: _with_parts(flat, flat[part]))
 
 
 def built(value: Built) -> Any:
