@@ -1,11 +1,9 @@
 """What edits cost, beside Lance doing the same; what they add to opening and reading; and how fast repack is."""
 
-import argparse
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +19,7 @@ import pyarrow.parquet as pq
 
 import loaders
 import wds_tools
+from benchmarks.figures import print_figures
 from benchmarks.measure import one_epoch, read_through, size_of
 from benchmarks.scale import SHARDIFY, many_clips, watched
 
@@ -158,14 +157,10 @@ def repacking(root: Path) -> Iterator[str]:
         shutil.rmtree(root / name)
 
 
-FIGURES = {each.__name__: each for each in (million, opening, repacking)}
+def _keep_caches_in(root: Path) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(root / "cache")
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(FIGURES), default=list(FIGURES))
     warnings.filterwarnings("ignore", "lance is not fork-safe")
-    for chosen in parser.parse_args().only:
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
-            for line in FIGURES[chosen](Path(folder)):
-                print(f"{chosen}: {line}", flush=True)
+    print_figures(__doc__, [million, opening, repacking], _keep_caches_in)

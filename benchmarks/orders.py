@@ -1,12 +1,10 @@
 """What the orders cost: starting on millions of samples, packing beside Grain's, and packed beside padded batches."""
 
-import argparse
 import importlib.util
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +17,7 @@ import torch
 import loaders
 import wds_tools
 from benchmarks.children import memory_of
+from benchmarks.figures import print_figures
 from benchmarks.scale import many_clips
 from loaders.order.base import Cursor
 from loaders.order.batching import Batching
@@ -171,12 +170,5 @@ def loading(root: Path) -> Iterator[str]:
             )
 
 
-FIGURES = {each.__name__: each for each in (starting, packing, loading)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(FIGURES), default=list(FIGURES))
-    for chosen in parser.parse_args().only:
-        with tempfile.TemporaryDirectory() as folder:
-            for line in FIGURES[chosen](Path(folder)):
-                print(f"{chosen}: {line}", flush=True)
+    print_figures(__doc__, [starting, packing, loading])

@@ -1,12 +1,10 @@
 """Figures that need no peer: real-size clips on S3, a very large index, huge rows, converting and validating."""
 
-import argparse
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -24,6 +22,7 @@ import torch
 import loaders
 import wds_tools
 from benchmarks.children import memory_of, processes
+from benchmarks.figures import print_figures
 from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
 from benchmarks.workloads import WORKLOADS, Blocks, Rows, Spans, make_source
@@ -254,15 +253,5 @@ def against_plain_io(root: Path) -> Iterator[str]:
             yield f"{name}, {cache}: validate {checking:.2f} s, reading {reading:.2f} s: {checking / reading:.1f}x"
 
 
-FIGURES = {
-    each.__name__: each
-    for each in (real_clips, latency, large_index, growth, huge_rows, prompts, against_plain_io, profile)
-}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(FIGURES), default=list(FIGURES))
-    for chosen in parser.parse_args().only:
-        with tempfile.TemporaryDirectory() as folder:
-            for line in FIGURES[chosen](Path(folder)):
-                print(f"{chosen}: {line}", flush=True)
+    print_figures(__doc__, [real_clips, latency, large_index, growth, huge_rows, prompts, against_plain_io, profile])
