@@ -25,12 +25,15 @@ class Schedule(ABC):
     is_shuffled: bool
     is_remote: bool
     revision: int  # the number of the one that was opened
-    source_count: int  # how many datasets it draws on
     turns: Turns | None = None  # only a mix has them
     is_in_a_mix = False
 
     def __init__(self) -> None:
         self.pool = PerProcess(BufferPool)
+
+    def sources(self) -> list["Schedule"]:
+        """The schedule of each dataset that it draws on. A Selection's `source` is a place in this list."""
+        return [self]
 
     @abstractmethod
     def rank(self) -> Rank: ...

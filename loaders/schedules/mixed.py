@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -32,10 +31,13 @@ class MixedSchedule(Schedule):
         super().__init__()
         self.turns: Turns = turns
         self.is_remote = any(part.is_remote for part in parts)
-        *first_sources, self.source_count = accumulate((part.source_count for part in parts), initial=0)
-        self._first_sources = tuple(first_sources)
+        self._sources = [source for part in parts for source in part.sources()]  # a part may be a mix itself
+        self._first_sources = tuple(accumulate((len(part.sources()) for part in parts[:-1]), initial=0))
         self._parts = parts
         self._orders: dict[int, Order] = {}
+
+    def sources(self) -> list[Schedule]:
+        return self._sources
 
     def rank(self) -> Rank:
         ranks = {part.rank() for part in self._parts}
@@ -51,31 +53,19 @@ class MixedSchedule(Schedule):
             self._orders[world_size] = MixedOrder(orders=orders, first_sources=self._first_sources, turns=self.turns)
         return self._orders[world_size]
 
-    def _part_of(self, source: int) -> tuple[int, int]:
-        """The part that has this dataset, and the dataset's number within it. A part may be a mix itself."""
-        part = bisect_right(self._first_sources, source) - 1
-        return part, source - self._first_sources[part]
-
     def recipe_plan(self, selection: Selection, revision: int) -> tuple[dict[str, Any], Reader]:
-        part, own_source = self._part_of(selection.source)
-        plan, reader = self._parts[part].recipe_plan(replace(selection, source=own_source), 0)
-        if self._parts[part].turns:  # the outermost mix names the source
-            del plan[SOURCE]
+        plan, reader = self._sources[selection.source].recipe_plan(selection, 0)
+        part = bisect_right(self._first_sources, selection.source) - 1
         return with_own_keys(plan, {SOURCE: np.full(len(selection.numbers), part, np.int64)}), reader
 
     def skips_damage(self, source: int) -> bool:
-        part, own_source = self._part_of(source)
-        return self._parts[part].skips_damage(own_source)
+        return self._sources[source].skips_damage(source)
 
     def without_damage(self, selection: Selection, revision: int) -> tuple[Selection, tuple[Damage, ...]]:
-        part, own_source = self._part_of(selection.source)
-        sound, damages = self._parts[part].without_damage(replace(selection, source=own_source), 0)
-        damages = tuple(replace(damage, source=selection.source) for damage in damages)
-        return replace(sound, source=selection.source), damages
+        return self._sources[selection.source].without_damage(selection, 0)
 
     def report(self, damage: Damage) -> None:
-        part, own_source = self._part_of(damage.source)
-        self._parts[part].report(replace(damage, source=own_source))
+        self._sources[damage.source].report(damage)
 
     def description(self, revision: int, state_version: int) -> dict[str, Any]:
         """Its parts have spelled their settings already, so every version lists them in the same way."""

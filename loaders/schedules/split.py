@@ -23,8 +23,6 @@ from wds_tools.errors import DataError
 
 
 class SplitSchedule(Schedule):
-    source_count = 1
-
     def __init__(self, dataset: Dataset, settings: Settings, ranks: GivenRanks, reader: Reader) -> None:
         super().__init__()
         self.dataset = dataset
