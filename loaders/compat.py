@@ -48,15 +48,21 @@ def uncounted_stage(pipeline: Any) -> str | None:
     return None
 
 
+def _calling_frames(module: str) -> Iterator[FrameType]:
+    """Those of this thread's frames that run code of `module`, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+        frame = frame.f_back
+
+
 def is_under_accelerate_loader() -> bool:
     """Whether a loader that Accelerate has prepared is iterating the caller."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__") == _ACCELERATE_LOADERS:
-            skips_only = type(frame.f_locals.get("self")).__name__ == "SkipDataLoader"
-            if not skips_only:
-                return True
-        frame = frame.f_back
+    for frame in _calling_frames(_ACCELERATE_LOADERS):
+        skips_only = type(frame.f_locals.get("self")).__name__ == "SkipDataLoader"
+        if not skips_only:
+            return True
     return False
 
 
@@ -68,11 +74,9 @@ def is_asked_by_skip_first_batches() -> bool:
 
 def epoch_of_transformers_trainer() -> int | None:
     """The epoch that a Hugging Face Trainer is resuming, if one is among the callers."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__") == "transformers.trainer" and type(frame.f_locals.get("epoch")) is int:
+    for frame in _calling_frames("transformers.trainer"):
+        if type(frame.f_locals.get("epoch")) is int:
             return int(frame.f_locals["epoch"])
-        frame = frame.f_back
     return None
 
 

@@ -27,7 +27,7 @@ class Targets:
 
 
 @lru_cache(4096)
-def _strides(shape: Shape, width: int) -> Shape:
+def strides_of(shape: Shape, width: int) -> Shape:
     """Of a C-ordered array, in bytes, with the size of the whole array in front."""
     strides = [width]
     for size in reversed(shape):
@@ -37,7 +37,7 @@ def _strides(shape: Shape, width: int) -> Shape:
 
 def stacked_targets(output: int, count: int, shape: Shape, width: int) -> Targets:
     """Each example has room for all of `shape`, as in the finished batch."""
-    size, *strides = _strides(shape, width)
+    size, *strides = strides_of(shape, width)
     return Targets(output, width, np.arange(count) * size, np.array([strides]).repeat(count, axis=0), count * size)
 
 
@@ -63,7 +63,7 @@ def _shapes_and_strides(field: Field, samples: np.ndarray, dtype: Dtype, axes: i
         if not tensor_type or tensor_type.dtype != dtype or max(len(tensor_type.shape), 1) != axes:
             raise _damaged_index(field)
         shape = tensor_type.shape or (1,)
-        by_type.append(shape + _strides(shape, dtype.width)[1:])
+        by_type.append(shape + strides_of(shape, dtype.width)[1:])
     table = np.array(by_type)[type_of]
     return table[:, :axes], table[:, axes:]
 
@@ -114,6 +114,19 @@ def window_copies(
     return owners, pieces.sample, copies
 
 
+def _fills(
+    targets: Targets, bits: int, starts: np.ndarray, extents: np.ndarray, strides: np.ndarray | int
+) -> np.ndarray:
+    fills = new_blocks(*extents.shape)
+    fills[:, column.OUTPUT] = targets.output
+    fills[:, column.WIDTH] = targets.width
+    fills[:, column.SOURCE] = bits
+    fills[:, column.TARGET] = starts
+    fills[:, column.EXTENTS] = extents
+    fills[:, column.TARGET_STRIDES] = strides
+    return fills
+
+
 def padding_fills(kept: np.ndarray, shape: Shape, targets: Targets, bits: int) -> np.ndarray:
     """Fills for all that lies outside `kept`: one for each example and each axis along which it is short."""
     missing = np.array(shape) - kept
@@ -123,28 +136,15 @@ def padding_fills(kept: np.ndarray, shape: Shape, targets: Targets, bits: int) -
     extents = np.where(is_earlier, kept[examples], shape)
     extents[np.arange(len(axes)), axes] = missing[examples, axes]
 
-    fills = new_blocks(*extents.shape)
-    fills[:, column.OUTPUT] = targets.output
-    fills[:, column.WIDTH] = targets.width
-    fills[:, column.SOURCE] = bits
-    fills[:, column.TARGET] = targets.offsets[examples] + kept[examples, axes] * targets.strides[examples, axes]
-    fills[:, column.EXTENTS] = extents
-    fills[:, column.TARGET_STRIDES] = targets.strides[examples]
-    return fills
+    starts = targets.offsets[examples] + kept[examples, axes] * targets.strides[examples, axes]
+    return _fills(targets, bits, starts, extents, targets.strides[examples])
 
 
 def blank_fills(blank: Rows, targets: Targets, bits: int) -> np.ndarray:
     """Fills for the blank ones among examples that lie end to end."""
     counts = np.diff(targets.offsets, append=targets.size) // targets.width
     examples = np.flatnonzero(np.asarray(blank, bool) & (counts > 0))
-    fills = new_blocks(len(examples), 1)
-    fills[:, column.OUTPUT] = targets.output
-    fills[:, column.WIDTH] = targets.width
-    fills[:, column.SOURCE] = bits
-    fills[:, column.TARGET] = targets.offsets[examples]
-    fills[:, column.EXTENTS] = counts[examples, None]
-    fills[:, column.TARGET_STRIDES] = targets.width
-    return fills
+    return _fills(targets, bits, targets.offsets[examples], counts[examples, None], targets.width)
 
 
 def byte_copies(output: int, sizes: np.ndarray, offsets: np.ndarray) -> np.ndarray:

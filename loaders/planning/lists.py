@@ -1,29 +1,21 @@
 """A list of tensors that lie end to end in one buffer. It is made last, so that the buffer travels as one tensor."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import torch
 
+from loaders.planning.blocks import strides_of
 from loaders.planning.field import Built
-
-Shape = tuple[int, ...]
-
-
-@lru_cache(4096)
-def _strides_and_size(shape: Shape) -> tuple[Shape, int]:
-    strides = [1]
-    for size in reversed(shape):
-        strides.insert(0, strides[0] * size)
-    return tuple(strides[1:]), strides[0]
+from loaders.planning.stacking import Shape
 
 
 def views(shapes: Sequence[Shape], values: torch.Tensor) -> list[torch.Tensor]:
     offset = values.storage_offset()
     tensors = []
     for shape in shapes:
-        strides, size = _strides_and_size(shape)
+        size, *strides = strides_of(shape, 1)
         tensors.append(values.as_strided(shape, strides, offset))
         offset += size
     return tensors

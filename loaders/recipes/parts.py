@@ -20,7 +20,7 @@ from wds_tools.units import require_integer, some
 __all__ = ["column", "dropped", "joined_rows", "padded", "patch_tokens", "reference_steps", "shape_codes"]
 
 REFERENCES = ("first", "random", "before")
-_NUMBERS = {"int": np.int64, "uint": np.uint64, "float": np.float64, "bool": np.bool_}
+NUMBER_TYPES = {"int": np.int64, "uint": np.uint64, "float": np.float64, "bool": np.bool_}
 
 
 def window_counts(steps: np.ndarray, length: int, stride: int) -> np.ndarray:
@@ -114,7 +114,7 @@ def column(table: Table, name: str, rows: np.ndarray) -> np.ndarray | list[Any]:
     A column of numbers that has nulls anywhere is float64 in every batch, with NaN for them.
     """
     values = table.values(name, rows)
-    dtype = _NUMBERS.get(str(table.info.columns[name]))
+    dtype = NUMBER_TYPES.get(str(table.info.columns[name]))
     if dtype is None:
         return values
     return np.array(values, np.float64 if table.has_nulls(name) else dtype)

@@ -34,7 +34,8 @@ class Catalog:
         self._orders: dict[int, Order] = {}
 
         clips = select_clips(self.index.table, settings.where)
-        pa.default_memory_pool().release_unused()  # Arrow would keep what filtering took, which may be 100s of MB
+        if settings.where:  # Arrow would keep what filtering took, which may be 100s of MB
+            pa.default_memory_pool().release_unused()
         self.examples = settings.recipe.examples(self.index, clips) if len(clips) else Examples(clips)
         self._repeats = repeat_numbers(self.examples.columns())
         # The copies that weights make are numbered after the recipe's own repeats.

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaders.order.base import Selection
 from loaders.schedules.ranks import this_worker
-from loaders.schedules.shared_numbers import SharedRows
+from loaders.schedules.shared_numbers import SharedNumbers
 from wds_tools.errors import BeingReplacedError, DataError, StoreError
 from wds_tools.processes import PerProcess
 
@@ -75,7 +75,7 @@ class Tally:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._seen: PerProcess[dict[tuple[int, ...], set[int]]] = PerProcess(dict)
-        self._counts = SharedRows(_ROWS, 4) if limit else None  # a pass's rank, epoch and workers; and a count
+        self._counts = SharedNumbers(_ROWS * 4) if limit else None
 
     def _count_with(self, damage: Damage, rank: int) -> int:
         number, workers = this_worker()
@@ -84,7 +84,7 @@ class Tally:
         seen.add(damage.example)
         if workers <= 1 or self._counts is None:
             return len(seen)
-        rows = self._counts.rows()
+        rows = self._counts.in_place().reshape(_ROWS, 4)  # a pass's rank, epoch and workers; and a count
         rows[(rank * workers + number) % _ROWS] = (*this_pass, len(seen))
         return int(rows[(rows[:, :3] == this_pass).all(axis=1), 3].sum())
 

@@ -31,7 +31,11 @@ class SharedNumbers:
 
     def reply(self, *values: int) -> None:
         """For a worker to tell its parent, and the workers that come after it."""
-        self._shared.numpy()[:] = values
+        self.in_place()[:] = values
+
+    def in_place(self) -> np.ndarray:
+        """The shared memory itself, for workers that each write a part of their own."""
+        return self._shared.numpy()
 
     def current(self) -> list[int]:
         return list(self._shared.tolist())
@@ -41,20 +45,6 @@ class SharedNumbers:
         is_first_pass = self._last_reader != os.getpid()
         self._last_reader = os.getpid()
         return self._posted_here if is_first_pass else self.current()
-
-
-class SharedRows:
-    """A table that every worker can read, and in which each writes a row of its own."""
-
-    def __init__(self, rows: int, columns: int) -> None:
-        self._shared = torch.zeros(rows, columns, dtype=torch.int64).share_memory_()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        self._shared.share_memory_()
-
-    def rows(self) -> np.ndarray:
-        return self._shared.numpy()
 
 
 class SharedCursor:

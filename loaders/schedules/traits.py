@@ -10,11 +10,10 @@ from loaders.order.codes import CHUNK, joint_codes, narrowed
 from loaders.order.weighted import MAX_TOTAL
 from loaders.recipes.base import Examples, Index
 from loaders.recipes.packing import packed_tokens
+from loaders.recipes.parts import NUMBER_TYPES
 from loaders.schedules.bucket_sizes import SizeOfShape, sized_buckets
 from loaders.schedules.settings import Settings
 from wds_tools.units import some
-
-_NUMBER_TYPES = ("int", "uint", "float", "bool")
 
 
 class Traits:
@@ -68,7 +67,7 @@ class Traits:
 
     def _read_weights(self, name: str) -> np.ndarray:
         table = self._index.table
-        numeric = [column for column, kind in table.info.columns.items() if kind in _NUMBER_TYPES]
+        numeric = [column for column, kind in table.info.columns.items() if str(kind) in NUMBER_TYPES]
         if name not in numeric:
             raise ValueError(f"weights={name!r} is no column of numbers. Those are: {some(numeric, 40) or 'none'}.")
         weights = np.empty(self.count)
