@@ -72,7 +72,7 @@ def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) 
             keys.append(f"{prefix}/{path.relative_to(folder)}")
             client.upload_file(str(path), "bench", keys[-1])
         evict(folder)
-        remote.append(job | {"workers": 2, "location": f"s3://bench/{prefix}"})
+        remote += [job | {"workers": workers, "location": f"s3://bench/{prefix}"} for workers in (0, 2)]
     os.sync()
     with delayed(endpoint, 0.05) as (address, received):
         for condition in conditions:
@@ -101,7 +101,7 @@ def run_workload(root: Path, options: argparse.Namespace, endpoint: str) -> Meas
     for workers in (0, 2) if any(warm.values()) else ():
         yield from from_memory(jobs, workers, warm)
     yield from from_disk(jobs, rounds["cold"] * large)
-    if large and endpoint:
+    if (large or workload == "small") and endpoint:
         yield from from_s3(jobs, endpoint, [each for each in ("s3", "s3+50ms") if rounds[each]], options.repeats)
 
 

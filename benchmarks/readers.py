@@ -21,7 +21,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset
 
 import loaders
-from benchmarks.workloads import Blocks, Record, Workload
+from benchmarks.workloads import Blocks, Record, Small, Workload
 
 SHARD_BYTES = 64 << 20  # the peers' usual size; ours keeps its default
 
@@ -75,7 +75,8 @@ class Ours(Reader):
         workload.convert(folder)
 
     def load(self, case: Case) -> Iterable[Any]:
-        dataset = loaders.ShardDataset(case.location, batch_size=case.workload.batch_size)
+        shuffle = "blocks" if case.remote and isinstance(case.workload, Small) else True
+        dataset = loaders.ShardDataset(case.location, batch_size=case.workload.batch_size, shuffle=shuffle)
         return loaders.Loader(dataset, num_workers=case.workers, device=case.device)
 
 

@@ -1,8 +1,9 @@
 """ShardDataset: batches from one split of one dataset."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,9 @@ from loaders.recipes.base import Recipe
 from loaders.schedules.bucket_sizes import SizeOfShape
 from loaders.schedules.fetching import plan_fetch
 from loaders.schedules.ranks import GivenRanks
-from loaders.schedules.settings import Settings
+from loaders.schedules.settings import Settings, lanes_for
 from loaders.schedules.split import SplitSchedule
+from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import open_dataset
 from wds_tools.dataset.where import Condition
 from wds_tools.format.files import SHARED
@@ -42,7 +44,8 @@ class ShardDataset(Batches):
         *,
         split: str = "train",
         batch_size: int | Callable[[tuple[int, ...]], int] = 1,
-        shuffle: bool = True,
+        shuffle: bool | Literal["blocks"] = True,
+        lanes: int = 64,
         seed: int = 0,
         drop_last: bool = False,
         even: bool = False,
@@ -79,6 +82,7 @@ class ShardDataset(Batches):
             recipe=default_recipe(stored.layout) if recipe is None else recipe,
             batch_size=SizeOfShape(batch_size) if callable(batch_size) else int(batch_size),
             shuffle=bool(shuffle),
+            lanes=lanes_for(shuffle, lanes),
             seed=int(seed),
             drop_last=bool(drop_last),
             even=bool(even),
@@ -93,6 +97,11 @@ class ShardDataset(Batches):
         reader = make_reader(stored, verify=bool(verify), disk=disk)
         stored.preload(split)
         super().__init__(SplitSchedule(stored, settings, ranks, reader))
+        if settings.lanes and rank is not None and world_size is not None:
+            self.schedule.order()  # refuses a world size that does not divide the lanes
+        could_use_blocks = settings.shuffle and settings.suits_blocks and not settings.lanes
+        if reader.remote and could_use_blocks and (advice := small_samples_advice(stored.table(split))):
+            warnings.warn(advice, stacklevel=2)
 
     @property
     def num_examples(self) -> int:

@@ -11,6 +11,8 @@ from test_frozen_runs import BUCKETS, OWN, assert_holds, mix_of, of, ranks_of, t
 import loaders
 from loaders.order.base import Cursor
 from loaders.order.batching import Batching
+from loaders.order.blocks import BlockOrder
+from loaders.order.lanes import make_lanes
 from loaders.order.packed import PackedOrder, Packs
 from loaders.order.plain import PlainOrder
 from loaders.order.weighted import Tape, WeightedOrder
@@ -32,6 +34,7 @@ RUNS = {
     "weights": of(VIDEO, weights="prompt"),
     "weights in buckets": of(VIDEO, batch_size=2, bucket=True, weights="prompt"),
     "mix with new weights": reweighted,
+    "blocks": of(loaders.Windows(2, tensors=["label"]), shuffle="blocks", lanes=3),
 }
 
 
@@ -46,6 +49,16 @@ def large_orders():
         WeightedOrder(of_marks=marks, tape=tape, seed=7, is_shuffled=True),
     ]
     return [[order.steps(Cursor()), order.examples(Cursor(2), 1000, 5).numbers.tolist()] for order in orders]
+
+
+def large_block_orders():
+    """Lanes that mix several blocks, that have one open, and that go a slice at a time. Some blocks are cut again."""
+    sizes = np.arange(200_000) * 2654435761 % 30_011 + np.arange(200_000) // 150_000 * 50_000
+    bytes_before = np.append(0, sizes.cumsum())
+    orders = [
+        BlockOrder(make_lanes(bytes_before, lanes, 7), 6, Batching(world_size=8, seed=7)) for lanes in (8, 64, 200)
+    ]
+    return [order.examples(Cursor(2), 1000, 5).numbers.tolist() for order in orders]
 
 
 def resumed_batches(name, state):
@@ -64,6 +77,7 @@ def test_an_order_gives_its_frozen_batches_and_resumes_its_frozen_state(name):
 
 def test_large_orders_hold():
     assert large_orders() == json.loads(FROZEN.read_text())["large orders"]
+    assert large_block_orders() == json.loads(FROZEN.read_text())["large block orders"]
 
 
 def frozen_run(name):
@@ -75,5 +89,6 @@ def frozen_run(name):
 
 
 if __name__ == "__main__":  # adds the runs that are new
-    runs = {name: frozen_run(name) for name in RUNS} | {"large orders": large_orders()}
+    runs = {name: frozen_run(name) for name in RUNS}
+    runs |= {"large orders": large_orders(), "large block orders": large_block_orders()}
     FROZEN.write_text(json.dumps(runs | (json.loads(FROZEN.read_text()) if FROZEN.exists() else {}), indent=1) + "\n")

@@ -38,6 +38,9 @@ ORDERS = {
     "packed": Way({"recipe": WHOLE, "pack": True, "max_tokens": 64, "even": False}, ranks_share_a_step=False),
     "weights": Way({"where": ONE_SHAPE, "weights": "weight"}),
     "weights in buckets": Way({"bucket": True, "weights": "weight"}),
+    "blocks": Way({"where": ONE_SHAPE, "shuffle": "blocks", "lanes": 12}),
+    "blocks in many lanes": Way({"where": ONE_SHAPE, "shuffle": "blocks", "lanes": 132}),
+    "mix of blocks": Way({"where": ONE_SHAPE, "shuffle": "blocks", "lanes": 12}, is_mix=True),
     "mix": Way({"bucket": True}, is_mix=True),
     "mix with new weights": Way({"bucket": True}, is_mix=True, new_weights=[1, 4]),
 }

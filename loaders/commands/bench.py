@@ -1,6 +1,7 @@
 """`shardify bench`: how fast this machine loads a dataset, and which stage holds it back."""
 
 import time
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, repeat
@@ -17,6 +18,7 @@ from loaders.reading.kernel import KERNELS, NUMPY
 from loaders.recipes import default_recipe
 from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Recipe
+from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.processes import usable_cores
 from wds_tools.units import counted, show_size
@@ -80,7 +82,9 @@ def bench(location: str, split: str | None, batch_size: int, workers: int, devic
     split = split or stored.splits[0]
     recipe = _recipe_for(stored, split)
     bucket = batch_size > 1 and hasattr(recipe, "shapes")
-    dataset = ShardDataset(location, recipe, split=split, batch_size=batch_size, bucket=bucket, rank=0, world_size=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", '.*shuffle="blocks"')  # the report ends with that advice
+        dataset = ShardDataset(location, recipe, split=split, batch_size=batch_size, bucket=bucket, world_size=1)
 
     rate = _throughput(Loader(dataset, num_workers=workers, device=target), seconds)
     stages = stage_seconds(dataset, target, seconds)
@@ -98,6 +102,8 @@ def bench(location: str, split: str | None, batch_size: int, workers: int, devic
         f"The slowest stage is {slowest}. {_ADVICE[slowest]}",
         "Data that was read lately comes from memory, so a dataset larger than memory may load more slowly.",
     ]
+    if advice := small_samples_advice(stored.table(split)):
+        lines.append(advice)
     if KERNELS[0] == NUMPY:
         lines.append(_NOT_COMPILED)
     return "\n".join(lines)

@@ -14,7 +14,7 @@ from loaders.delivery.jobs import make_job, run_here
 from loaders.order.base import Cursor
 from loaders.planning.copy_plan import CopyPlan
 from loaders.planning.planner import plan_batch
-from loaders.reading.file_reader import Reader
+from loaders.reading.file_reader import DatasetReader
 from loaders.reading.kernel import Clocks, Kernel
 from loaders.reading.store_reader import Outputs
 
@@ -23,7 +23,9 @@ _FIRST_EPOCH = 1000
 
 
 class _TimedReader:
-    def __init__(self, reader: Reader) -> None:
+    held_bytes = 0
+
+    def __init__(self, reader: DatasetReader) -> None:
         self.clocks = Clocks()
         self.seconds = 0.0
         self._reader = replace(reader, kernel=Kernel(clocks=self.clocks))
@@ -54,7 +56,7 @@ def _send(batch: Any, destination: Destination) -> None:
 def stage_seconds(dataset: ShardDataset, device: torch.device | None, seconds: float) -> dict[str, float]:
     """For each batch. Assembling is what follows the check: cutting windows, padding, widening and decoding."""
     schedule = dataset.schedule
-    reader: Any = _TimedReader(schedule.reader)
+    reader = _TimedReader(schedule.reader)
     destination = Destination(device) if device else None
     as_parcel = bool(destination and destination.takes_parcels)
     pool = destination.pool.get() if destination and as_parcel else schedule.pool.get()

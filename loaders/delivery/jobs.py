@@ -51,7 +51,7 @@ def make_job(plan: BatchPlan, reader: Reader, pool: BufferPool, *, threads: int,
         phases = _packed_afterwards(_host_batch(plan, reader, parts, pool, threads), pool)
     else:
         phases = _parcel(plan, reader, parts, pool)
-    return Job(phases, _size(plan, as_parcel), len(parts))
+    return Job(phases, _size(plan, as_parcel) + reader.held_bytes, len(parts))
 
 
 def run_here(job: Job) -> Any:

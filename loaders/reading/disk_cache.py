@@ -50,7 +50,7 @@ def _locked_counter(folder: Path) -> Iterator[_Counter]:
 
 @dataclass(frozen=True)
 class DiskCache:
-    """One file a tensor, shared by every process of a machine. Its limit counts whole disk blocks, and folders too.
+    """One file a tensor or block, shared by a machine's processes. Its limit counts whole disk blocks, and folders.
 
     Room is booked in the counter before a file is written. So a kill can only leave the count too high, and the next
     eviction counts again. Readers check what they get, and an open file outlives its eviction.
@@ -84,6 +84,14 @@ class DiskCache:
         except OSError:
             return None
         return file
+
+    def read_into(self, key: Key, data: np.ndarray) -> bool:
+        """Whether the entry was there, and filled `data`."""
+        file = self.get(key)
+        try:
+            return file is not None and os.preadv(file.fd, [data.data], 0) == len(data)
+        except OSError:
+            return False
 
     def put(self, key: Key, data: np.ndarray) -> None:
         needed = self._whole_blocks(len(data)) + _LISTING_BYTES

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -48,6 +49,7 @@ class FileReader:
     kernel: Kernel = Kernel()
 
     remote = False
+    held_bytes = 0
 
     def split(self, plan: CopyPlan, threads: int) -> list[CopyPlan]:
         """Parts of the plan that can run side by side. For one thread and a few shards, that is the whole plan."""
@@ -79,10 +81,20 @@ class FileReader:
             plan = plan.only(plan.reads[outcome.row + 1 :])
 
 
-Reader = FileReader | StoreReader
+class Reader(Protocol):
+    @property
+    def held_bytes(self) -> int:
+        """The memory that reading a batch takes, besides the batch."""
+
+    def split(self, plan: CopyPlan, threads: int) -> list[CopyPlan]: ...
+
+    def run(self, plan: CopyPlan, outputs: Outputs) -> None: ...
 
 
-def make_reader(dataset: Dataset, *, verify: bool, disk: DiskCache | None) -> Reader:
+DatasetReader = FileReader | StoreReader
+
+
+def make_reader(dataset: Dataset, *, verify: bool, disk: DiskCache | None) -> DatasetReader:
     through_store = StoreReader(dataset=dataset, remote=dataset.has_remote_shards(), verify=verify, disk=disk)
     if through_store.remote or disk:
         return through_store

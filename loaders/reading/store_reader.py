@@ -60,6 +60,8 @@ class StoreReader:
     kernel: Kernel = Kernel()
     memory: PerProcess[MemoryCache] = field(default_factory=lambda: PerProcess(MemoryCache))
 
+    held_bytes = 0
+
     def split(self, plan: CopyPlan, threads: int) -> list[CopyPlan]:
         """Parts of the plan that can run side by side. Here each is one request, however many threads there are."""
         parts = [plan.only(request) for request in merge_neighbours(plan.reads)]

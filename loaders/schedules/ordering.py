@@ -8,7 +8,9 @@ import xxhash
 
 from loaders.order.base import Order
 from loaders.order.batching import Batching
+from loaders.order.blocks import BlockOrder
 from loaders.order.grouped import GroupedOrder, make_groups
+from loaders.order.lanes import make_lanes
 from loaders.order.packed import PackedOrder, Packs
 from loaders.order.plain import PlainOrder
 from loaders.order.weighted import Tape, WeightedOrder
@@ -112,6 +114,26 @@ class _Packed:
         return self._limits
 
 
+class _InBlocks:
+    def __init__(self, traits: Traits, lanes: int, seed: int, batch_size: int) -> None:
+        self.count = traits.count
+        self._lanes = make_lanes(traits.bytes_before_each(), lanes, seed)
+        self._batch_size = batch_size
+
+    def order(self, batching: Batching) -> Order:
+        lanes, world_size = self._lanes.count, batching.world_size
+        if lanes % world_size:
+            raise ValueError(
+                f'shuffle="blocks" gives each rank whole lanes, but lanes={lanes} cannot be divided between '
+                f"{world_size} ranks. Pass lanes={lanes + -lanes % world_size}, or another multiple of every world "
+                "size that this run may have."
+            )
+        return BlockOrder(self._lanes, self._batch_size, batching)
+
+    def what_fixes_steps(self, world_size: int) -> str:
+        return f"lanes={self._lanes.count}"
+
+
 def choose_ordering(traits: Traits, settings: Settings) -> Ordering:
     if not traits.count:
         return _Plain(0, 1)
@@ -119,6 +141,8 @@ def choose_ordering(traits: Traits, settings: Settings) -> Ordering:
         for size in set(traits.batch_sizes.tolist()):
             settings.recipe.check_batch_size(size)
     first_size = int(traits.batch_sizes[0])
+    if settings.lanes:
+        return _InBlocks(traits, settings.lanes, settings.seed, first_size)
     if settings.pack and settings.max_tokens and traits.tokens is not None:
         return _Packed(traits, traits.tokens, settings.max_tokens, first_size)
     is_grouped = settings.bucket or settings.max_tokens is not None

@@ -7,6 +7,20 @@ from dataclasses import dataclass
 from loaders.recipes.base import Recipe
 from loaders.schedules.bucket_sizes import SizeOfShape
 from wds_tools.dataset.where import Condition
+from wds_tools.units import require_integer
+
+_MOST_LANES = 1 << 16
+_SPELLINGS_OF_TRUE = ("true", "yes", "on", "1")
+
+
+def lanes_for(shuffle: bool | str, lanes: int) -> int | None:
+    """The value of `Settings.lanes` for these arguments."""
+    require_integer("lanes", lanes, 1)
+    if lanes > _MOST_LANES:
+        raise ValueError(f"lanes can be {_MOST_LANES:,} at most, got {lanes}")
+    if isinstance(shuffle, str) and shuffle.lower() not in ("blocks", "", *_SPELLINGS_OF_TRUE):
+        raise ValueError(f'shuffle must be True, False or "blocks", got {shuffle!r}')
+    return int(lanes) if str(shuffle).lower() == "blocks" else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +29,7 @@ class Settings:
     recipe: Recipe
     batch_size: int | SizeOfShape
     shuffle: bool
+    lanes: int | None  # None unless shuffle="blocks"
     seed: int
     drop_last: bool
     even: bool
@@ -38,10 +53,19 @@ class Settings:
                 "weights cannot be used with max_tokens or pack, as epochs would differ in length. "
                 "Use bucket=True with a batch_size function, or a Mix."
             )
+        if self.lanes and not self.suits_blocks:
+            raise ValueError(
+                'shuffle="blocks" cannot be used with bucket, max_tokens, pack or weights, which choose examples '
+                "from anywhere. Use shuffle=True, with a cache_dir if the store is slow."
+            )
         if self.pack:
             self._check_packing()
         if self.max_tokens and self.batch_size == 1:
             warnings.warn("batch_size caps the count under max_tokens, and is 1. Raise it.", stacklevel=4)
+
+    @property
+    def suits_blocks(self) -> bool:
+        return not self.bucket and self.max_tokens is None and self.weights is None
 
     def _check_packing(self) -> None:
         if not self.max_tokens:

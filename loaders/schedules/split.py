@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from loaders import compat
 from loaders.delivery.jobs import make_job, run_here
 from loaders.delivery.prefetch import limits_for, read_ahead
 from loaders.order.base import Order, Selection
+from loaders.order.blocks import BlockOrder
 from loaders.planning.planner import plan_batch
-from loaders.reading.file_reader import Reader
+from loaders.reading.file_reader import DatasetReader, Reader
+from loaders.reading.store_reader import StoreReader
 from loaders.schedules.base import Schedule
+from loaders.schedules.blocks import BlockFetching
 from loaders.schedules.catalog import Catalog
 from loaders.schedules.damage import Damage, Tally, find_damage
 from loaders.schedules.ranks import GivenRanks, Rank, this_worker
@@ -23,7 +27,7 @@ from wds_tools.errors import DataError
 
 
 class SplitSchedule(Schedule):
-    def __init__(self, dataset: Dataset, settings: Settings, ranks: GivenRanks, reader: Reader) -> None:
+    def __init__(self, dataset: Dataset, settings: Settings, ranks: GivenRanks, reader: DatasetReader) -> None:
         super().__init__()
         self.dataset = dataset
         self.reader = reader
@@ -35,6 +39,9 @@ class SplitSchedule(Schedule):
         self._catalogs = {0: Catalog(dataset, settings)}
         self._tally = Tally(settings.skip_bad)
         self._spelled: dict[int, dict[str, str]] = {}
+        self._block_fetching = None
+        if settings.lanes and isinstance(reader, StoreReader) and compat.has_memory_files():
+            self._block_fetching = BlockFetching(reader)
 
     def catalog(self, revision: int = 0) -> Catalog:
         if revision not in self._catalogs:
@@ -48,7 +55,18 @@ class SplitSchedule(Schedule):
         return self.catalog(revision).order(self.rank().world_size)
 
     def recipe_plan(self, selection: Selection, revision: int) -> tuple[dict[str, Any], Reader]:
-        return self.catalog(revision).plan(selection), self.reader
+        return self.catalog(revision).plan(selection), self._reader_for(selection, revision)
+
+    def _reader_for(self, selection: Selection, revision: int) -> Reader:
+        if self._block_fetching is None:
+            return self.reader
+        catalog, rank = self.catalog(revision), self.rank()
+        order = catalog.order(rank.world_size)
+        assert isinstance(order, BlockOrder)
+        runs = order.runs_around(selection.numbers)
+        return self._block_fetching.reader(
+            catalog.index.table, catalog.examples.clip, runs, rank=rank.rank, batch_size=len(selection.numbers)
+        )
 
     def read_now(self, recipe_plan: dict[str, Any]) -> dict[str, Any]:
         """One batch, outside any order."""

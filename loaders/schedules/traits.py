@@ -11,6 +11,7 @@ from loaders.order.weighted import MAX_TOTAL
 from loaders.recipes.base import Examples, Index
 from loaders.recipes.packing import packed_tokens
 from loaders.recipes.parts import NUMBER_TYPES
+from loaders.schedules.blocks import bytes_before_each
 from loaders.schedules.bucket_sizes import SizeOfShape, sized_buckets
 from loaders.schedules.settings import Settings
 from wds_tools.units import some
@@ -41,6 +42,9 @@ class Traits:
             self.tokens = narrowed(np.asarray(self._count_tokens()).astype(np.int64, copy=False))
         if settings.weights is not None:
             self.weights = self._read_weights(settings.weights)
+
+    def bytes_before_each(self) -> np.ndarray:
+        return bytes_before_each(self._index.table, self._examples.clip)
 
     def clip_of(self, example: Any) -> str:
         return self._index.table.ids(self._examples.clip[[example]])[0]

@@ -114,6 +114,11 @@ class Table:
         return Coded(self.array("time"), parse_times)
 
     @cached_property
+    def sample_offsets(self) -> np.ndarray:
+        """Where each sample's first tar header lies in its shard."""
+        return numbers(self.array("offset"))
+
+    @cached_property
     def first(self) -> np.ndarray:
         """The first sample of each row, and then the number of samples."""
         kind = np.int32 if len(self.start) < 1 << 31 else np.int64

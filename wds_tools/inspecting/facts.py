@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.references import references
 from wds_tools.dataset.table import Table
@@ -97,8 +98,10 @@ def dataset_facts(dataset: Dataset) -> Facts:
     tables = {name: _table_facts(dataset.table(name)) for name in dataset.table_names}
     location, split = dataset.store.url, dataset.splits[0]
     lines = LAYOUTS[dataset.layout].trainer_lines(dataset, split) if dataset.layout in LAYOUTS else None
+    advice = small_samples_advice(dataset.table(split))
+    order = ', shuffle="blocks"' if advice and dataset.has_remote_shards() else ""
     lines = lines or (
-        f"dataset = loaders.ShardDataset({location!r}, split={split!r}, batch_size=1)\n"
+        f"dataset = loaders.ShardDataset({location!r}, split={split!r}, batch_size=1{order})\n"
         "for batch in loaders.Loader(dataset, num_workers=2):\n    print(list(batch))"
     )
     return {
@@ -114,6 +117,7 @@ def dataset_facts(dataset: Dataset) -> Facts:
         "splits": {name: facts for name, facts in tables.items() if not name.startswith(SHARED)},
         "shared": {name.removeprefix(SHARED): facts for name, facts in tables.items() if name.startswith(SHARED)},
         "saved_by_sharing": _saved_by_sharing(dataset),
+        "advice": advice,
         "snippet": f"import loaders\n\n{lines}",
     }
 

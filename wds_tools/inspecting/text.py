@@ -55,6 +55,8 @@ def facts_text(facts: Facts) -> str:
             lines += ["", printable(f"Added {what}: {', '.join(added)}")]
     if facts.get("revision", 1) > 1:
         lines += ["", printable(f"Last change: {' '.join(facts['revisions'][-1])} See shardify log for the others.")]
+    if advice := facts.get("advice"):
+        lines += ["", printable(advice)]
     lines += [f"error: {each}" for each in facts.get("errors", [])[:5]]
     return "\n".join([*lines, "", "To load it:", indent(facts["snippet"], "  ")])
 

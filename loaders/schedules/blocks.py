@@ -1,0 +1,92 @@
+"""`shuffle="blocks"`: the bytes that examples take in their shards, and the blocks that each batch is read from."""
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from loaders.order.codes import CHUNK
+from loaders.reading.block_reader import Block, BlockReader, Neighbours
+from loaders.reading.spool import Ring, Spool
+from loaders.reading.store_reader import StoreReader
+from loaders.schedules.ranks import this_worker
+from wds_tools.dataset.extents import Extents, clip_extents, holders_of
+from wds_tools.dataset.table import Table
+from wds_tools.processes import PerProcess
+
+_WIDEST_GAP_BYTES = 512 << 10  # samples that `where` left out are fetched too, if that is quicker than a new request
+_LARGEST_REQUEST_BYTES = 4 << 20
+# A loading process may take 192 MiB. The ring has the open blocks and most of the next ones. Counting a batch's
+# samples four more times leaves under 40 MiB for batches, and the rest is for responses on their way.
+_RING_BYTES = 120 << 20
+_RING_BYTES_A_WORKER = 64 << 20
+_HELD_FOR_EACH_BYTE = 4
+_MOST_WORKERS = 255
+
+
+def _gaps(extents: Extents) -> tuple[np.ndarray, np.ndarray]:
+    """For each clip but the first: the bytes from the end of the one before it, and whether one request has both."""
+    gaps = extents.start[1:] - extents.stop[:-1]
+    goes_on = (np.diff(extents.shard) == 0) & (np.diff(extents.start) >= 0)
+    return gaps, goes_on & (gaps <= _WIDEST_GAP_BYTES)
+
+
+def bytes_before_each(table: Table, clips: np.ndarray) -> np.ndarray:
+    """What fetching the examples before each one costs, and then all of them. `clips` has each example's row."""
+    costs = np.zeros(len(clips) + 1, np.int64)
+    for first in range(0, len(clips), CHUNK):
+        rows = clips[first : first + CHUNK].astype(np.int64)
+        chunk = costs[first + 1 : first + 1 + len(rows)]
+        for holder in holders_of(table):
+            extents = clip_extents(holder, rows)
+            gaps, is_joined = _gaps(extents)
+            chunk += extents.stop - extents.start
+            chunk[1:] += gaps * is_joined  # negative for a further example of the same clip
+    return costs.cumsum(out=costs)
+
+
+def _blocks_in(holder: Table, rows: np.ndarray) -> list[Block]:
+    """An example that has no neighbour is in no block, so that only what its batch needs is read."""
+    extents = clip_extents(holder, rows)
+    as_stored = np.lexsort([extents.start, extents.shard])
+    shard, start, stop = extents = Extents(*(column[as_stored] for column in extents))
+    _, is_joined = _gaps(extents)
+    firsts = np.flatnonzero(np.append(True, ~is_joined)).tolist()
+    blocks = []
+    for first, end in zip(firsts, [*firsts[1:], len(rows)], strict=True):
+        size = int(stop[end - 1] - start[first])
+        if end - first > 1 and 0 < size <= _LARGEST_REQUEST_BYTES:
+            blocks.append(Block(holder.info.shards[shard[first]], int(start[first]), int(stop[end - 1])))
+    return blocks
+
+
+def _neighbours_in(table: Table, rows: np.ndarray) -> Neighbours:
+    blocks = [block for holder in holders_of(table) for block in _blocks_in(holder, rows)]
+    return Neighbours(blocks, sum(block.stop - block.start for block in blocks) / len(rows))
+
+
+class BlockFetching:
+    """Makes the readers of one dataset's batches."""
+
+    def __init__(self, direct: StoreReader) -> None:
+        self._direct = direct
+        self._spool = Spool()
+        self._in_use: PerProcess[WeakValueDictionary[tuple[int, ...], Neighbours]] = PerProcess(WeakValueDictionary)
+
+    def reader(
+        self, table: Table, clips: np.ndarray, runs: list[tuple[int, int]], *, rank: int, batch_size: int
+    ) -> BlockReader:
+        """`runs` are the stretches of examples that the batch draws on, and `clips` has each example's row."""
+        neighbours = [self._neighbours(table, clips, start, stop) for start, stop in runs]
+        batch_bytes = batch_size * sum(each.bytes_an_example for each in neighbours) / len(neighbours)
+
+        # Ranks that were forked from one launcher have one spool, and must not push out each other's blocks.
+        workers = min(this_worker().workers, _MOST_WORKERS)
+        ring = Ring(self._spool, rank * (_MOST_WORKERS + 1) + workers, _RING_BYTES + workers * _RING_BYTES_A_WORKER)
+        return BlockReader(neighbours, ring, self._direct, int(_HELD_FOR_EACH_BYTE * batch_bytes))
+
+    def _neighbours(self, table: Table, clips: np.ndarray, start: int, stop: int) -> Neighbours:
+        in_use, key = self._in_use.get(), (id(table), start, stop)
+        neighbours = in_use.get(key)
+        if neighbours is None:
+            neighbours = in_use[key] = _neighbours_in(table, clips[start:stop].astype(np.int64))
+        return neighbours

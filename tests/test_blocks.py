@@ -1,0 +1,250 @@
+"""`shuffle="blocks"`: what it fetches, and from where. test_promises.py holds it to what every order promises."""
+
+import gc
+import os
+import pickle
+import shutil
+import warnings
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import webdataset as wds
+from hypothesis import given
+from hypothesis import strategies as st
+from judges import flip_tensor, run
+
+import loaders
+import wds_tools
+from benchmarks.servers import s3_client
+from loaders.order.base import Cursor
+from loaders.order.batching import Batching
+from loaders.order.blocks import BlockOrder
+from loaders.order.lanes import make_lanes
+from loaders.schedules import blocks
+
+COUNT = 1400
+MIB = 1 << 20
+
+
+def write(dest, name="x", count=COUNT):
+    with wds_tools.DatasetWriter(dest, shard_size="9MB") as writer:
+        for number in range(count):
+            writer.write(number, {name: np.full(4096, number, np.float32)}, {"number": number})
+    return dest
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("blocks") / "small")
+
+
+def upload(folder, bucket, endpoint):
+    client = s3_client(endpoint)
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        client.upload_file(str(path), bucket.removeprefix("s3://"), str(path.relative_to(folder)))
+    return bucket
+
+
+@pytest.fixture
+def remote(small, bucket, endpoint, proxy):
+    return upload(small, bucket, endpoint)
+
+
+def size_of_tars(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.tar"))
+
+
+def in_blocks(location, **options):
+    return loaders.ShardDataset(location, **{"shuffle": "blocks", "lanes": 4, "batch_size": 16} | options)
+
+
+def numbers_in(batches, name="x"):
+    """Each batch is checked against what its clips were written with."""
+    numbers = []
+    for batch in batches:
+        clips = torch.tensor(list(map(int, batch["clip"])))
+        assert (batch[name] == clips[:, None]).all()
+        numbers += clips[~batch["__filler__"]].tolist()
+    return numbers
+
+
+def fetched(proxy):
+    """The bytes and the requests since the last call."""
+    reads = proxy.shard_reads()
+    proxy.log.clear()
+    return sum(size for _, size in reads), len(reads)
+
+
+@given(
+    count=st.integers(1, 3000),
+    lanes=st.sampled_from([1, 6, 12, 64, 192]),
+    ranks=st.integers(1, 12),
+    batch_size=st.integers(40, 70),
+    largest=st.sampled_from([1000, 100_000, 3_000_000]),
+)
+def test_a_rank_keeps_its_examples_and_only_the_last_step_is_uneven(count, lanes, ranks, batch_size, largest):
+    world_size = np.gcd(ranks, lanes).item()
+    sizes = np.sort(np.random.default_rng(0).integers(1, largest, count))
+    dealt = make_lanes(np.append(0, sizes.cumsum()), lanes, seed=3)
+    lengths = np.bincount(dealt.lane_of_block, np.diff(dealt.edges), lanes)
+    assert lengths.max() - lengths.min() <= 1
+
+    order = BlockOrder(dealt, batch_size, Batching(world_size=world_size, seed=3))
+    seen = []
+    for rank in range(world_size):
+        shares = []
+        for cursor in (Cursor(0), Cursor(1)):
+            steps = [order.examples(cursor, step, rank) for step in range(order.steps(cursor))]
+            assert all(len(each.numbers) == batch_size and not each.filler.any() for each in steps[:-1])
+            shares.append(sorted(number for each in steps for number in each.numbers[~each.filler]))
+            runs = order.runs_around(steps[-1].numbers)
+            assert all(any(start <= number < stop for start, stop in runs) for number in steps[-1].numbers)
+            assert count < lanes or set(steps[-1].numbers) <= set(shares[-1])
+        assert shares[0] == shares[1]
+        seen += shares[0]
+    assert sorted(seen) == list(range(count))
+
+
+@pytest.mark.parametrize("lanes, world_size", [(4, 1), (64, 1), (1024, 1), (1024, 4), (1024, 64)])
+def test_a_rank_is_in_the_middle_of_a_bounded_number_of_bytes(lanes, world_size):
+    count, size = 500_000, 4096
+    dealt = make_lanes(np.arange(count + 1) * size, lanes, seed=0)
+    order = BlockOrder(dealt, 2048 // world_size, Batching(world_size=world_size, seed=0))
+    left, most, lengths = Counter(), 0, []
+    for step in range(24):
+        numbers = np.sort(order.examples(Cursor(), step, 0).numbers)
+        for start, stop in order.runs_around(numbers):
+            left[start, stop] = left.get((start, stop), stop - start) - np.ptp(numbers.searchsorted([start, stop]))
+            lengths.append(stop - start)
+        most = max(most, sum(stop - start for (start, stop), rest in left.items() if rest))
+    assert most * size < 80 * MIB
+    assert lanes // world_size > 64 or min(lengths) * size > MIB // 2
+
+
+def test_a_batch_mixes_a_sorted_source_and_each_epoch_differs(small):
+    loader = loaders.Loader(in_blocks(small, batch_size=64, lanes=64))
+    first, second = numbers_in(loader), numbers_in(loader)
+    assert sorted(first) == sorted(second) == list(range(COUNT)) and first != second
+    assert len({number // 20 for number in first[:64]}) > 40
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        loaders.Loader,
+        lambda dataset: loaders.Loader(dataset, num_workers=3),
+        lambda dataset: loaders.Loader(dataset, num_workers=2, multiprocessing_context="spawn"),
+        lambda dataset: wds.WebLoader(dataset, batch_size=None, num_workers=2),
+    ],
+    ids=["threads", "workers", "spawned", "stock"],
+)
+def test_a_rank_fetches_its_share_once_in_few_requests(small, remote, proxy, make_loader):
+    want = numbers_in(in_blocks(small, rank=1, world_size=2))
+    assert numbers_in(make_loader(in_blocks(remote, rank=1, world_size=2))) == want
+    size, requests = fetched(proxy)
+    assert 0.9 < size / (size_of_tars(small) / 2) < 1.02 and requests < 1.5 * size / MIB
+
+
+def test_with_a_cache_that_holds_its_share_a_rank_fetches_nothing_again(small, remote, proxy, tmp_path):
+    options = {"rank": 2, "world_size": 4, "cache_dir": tmp_path, "cache_size": int(0.27 * size_of_tars(small))}
+    first = numbers_in(loaders.Loader(in_blocks(remote, **options), num_workers=2))
+    assert fetched(proxy)[0]
+    later = in_blocks(remote, **options)
+    later.set_epoch(1)
+    assert sorted(numbers_in(later)) == sorted(first) and fetched(proxy) == (0, 0)
+
+    for number, entry in enumerate(tmp_path.glob("tensors/*/*")):
+        entry.write_bytes(bytes(entry.stat().st_size * (number % 2)))
+    assert numbers_in(in_blocks(remote, verify=False, **options)) == first
+
+
+def test_a_ring_that_is_too_small_costs_requests_and_nothing_else(small, remote, proxy, monkeypatch):
+    monkeypatch.setattr(blocks, "_RING_BYTES", 3 * MIB)
+    monkeypatch.setattr(blocks, "_RING_BYTES_A_WORKER", 0)
+    got = numbers_in(islice(loaders.Loader(in_blocks(remote, verify=False, lanes=8), num_workers=2), 6))
+    assert got == numbers_in(islice(in_blocks(small, lanes=8), 6)) and fetched(proxy)[0] > size_of_tars(small)
+
+
+def test_a_resumed_rank_gives_the_rest(small, remote):
+    stopped, resumed = loaders.Loader(in_blocks(small)), loaders.Loader(in_blocks(remote, batch_size=10))
+    before = numbers_in(islice(stopped, 30))
+    resumed.load_state_dict(stopped.state_dict())
+    assert sorted(before + numbers_in(resumed)) == list(range(COUNT))
+    for other in (in_blocks(small, lanes=8), in_blocks(small, shuffle=True)):
+        with pytest.raises(ValueError, match="lanes=4 in the state"):
+            loaders.Loader(other).load_state_dict(stopped.state_dict())
+
+
+def test_edits_and_filters_keep_requests_few(small, bucket, endpoint, proxy, tmp_path):
+    edited = shutil.copytree(small, tmp_path / "edited")
+    with wds_tools.edit(edited) as change:
+        change.add_tensors(write(tmp_path / "more", "y"))
+        change.drop(clips=[str(number) for number in range(0, COUNT, 3)])
+    batches = list(in_blocks(upload(edited, bucket, endpoint), where=[("number", ">", 99)]))
+    assert sorted(numbers_in(batches, "y")) == [number for number in range(100, COUNT) if number % 3]
+    size, requests = fetched(proxy)
+    assert size < size_of_tars(edited) and requests < 2.5 * size / MIB
+
+
+def test_damage_is_named_or_skipped_and_a_fault_of_the_wire_is_mended(small, bucket, endpoint, proxy, tmp_path):
+    damaged = shutil.copytree(small, tmp_path / "damaged")
+    key = flip_tensor(damaged / "train/000000.tar", 7)
+    last = max(damaged.glob("train/*.tar"))
+    os.truncate(last, last.stat().st_size - 9000)
+    upload(damaged, bucket, endpoint)
+    with pytest.raises(wds_tools.DataError, match=f"{key}|{COUNT - 1}__"):
+        list(in_blocks(bucket))
+    proxy.inject("flip", "short", "reset", 503)
+    with pytest.warns(UserWarning, match="Skipped"):
+        assert set(range(COUNT)) - set(numbers_in(in_blocks(bucket, skip_bad=2))) == {7, COUNT - 1}
+    proxy.choose = lambda method, path: 403 if path.endswith(".tar") else None
+    with pytest.raises(wds_tools.DataError, match=r"Reading x of key .*403"):
+        list(in_blocks(bucket, skip_bad=2))
+
+
+def test_a_copy_of_the_dataset_loads_and_nothing_stays_open(remote):
+    def spools():
+        gc.collect()
+        paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        return sum("wds-tools-blocks" in os.path.realpath(path) for path in paths)
+
+    before = spools()
+    dataset = in_blocks(remote)
+    assert numbers_in(pickle.loads(pickle.dumps(dataset))) == numbers_in(dataset)
+    assert spools() == before + 1
+    del dataset
+    assert spools() == before
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"rank": 0, "world_size": 6, "lanes": 64}, "lanes=66"),
+        ({"bucket": True}, "bucket"),
+        ({"max_tokens": 9}, "max_tokens"),
+        ({"weights": "number"}, "weights"),
+        ({"lanes": 0}, "lanes"),
+        ({"lanes": 1 << 30}, "at most"),
+        ({"shuffle": "block"}, '"blocks"'),
+    ],
+)
+def test_what_does_not_go_with_blocks_is_refused_by_name(small, options, message):
+    with pytest.raises(ValueError, match=message):
+        in_blocks(small, **options)
+
+
+def test_many_small_requests_to_a_store_bring_advice(small, remote, rows):
+    with pytest.warns(UserWarning, match='shuffle="blocks"') as caught:
+        list(islice(loaders.ShardDataset(remote), 3))
+    assert len(caught) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for location, options in [(small, {}), (remote, {"shuffle": False}), (remote, {"bucket": True})]:
+            loaders.ShardDataset(location, **options)
+        in_blocks(remote)
+    assert run("bench", remote, "--seconds", 0.01).count('shuffle="blocks"') == 1
+    assert 'batch_size=1, shuffle="blocks")' in run("inspect", remote)
+    assert "blocks" not in run("inspect", rows.dest)

@@ -1,0 +1,51 @@
+"""Where whole clips lie in their shards, and whether they are so small that a request for each is a waste."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wds_tools.dataset.table import Table
+from wds_tools.units import show_size
+
+_SMALL_CLIP_BYTES = 128 << 10
+_MANY_CLIPS = 1000
+
+
+class Extents(NamedTuple):
+    """Arrays with a value for each clip: its shard, its first tar header, and the end of its last tensor."""
+
+    shard: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+
+
+def holders_of(table: Table) -> list[Table]:
+    """The table itself, and one more for each tensor that an edit added."""
+    return list(dict.fromkeys([table, *map(table.holder, table.tensors)]))
+
+
+def clip_extents(holder: Table, rows: np.ndarray) -> Extents:
+    first_samples = holder.first[rows]
+    last_samples = holder.first[rows + 1] - 1
+    start = holder.sample_offsets[first_samples]
+    stop = start
+    for name in holder.tensors:
+        if holder.holder(name) is holder:
+            stored = holder.stored(name)
+            stop = np.maximum(stop, stored.offset[last_samples] + stored.size[last_samples])
+    return Extents(holder.shard[first_samples].astype(np.int64), start, stop)
+
+
+def small_samples_advice(table: Table) -> str | None:
+    """What to tell someone who would load this split from object storage in the default order."""
+    if len(table) < _MANY_CLIPS:
+        return None
+    some_rows = np.linspace(0, len(table) - 1, _MANY_CLIPS).astype(np.int64)
+    extents = [clip_extents(holder, some_rows) for holder in holders_of(table)]
+    clip_bytes = sum((each.stop - each.start).mean() for each in extents)
+    if clip_bytes > _SMALL_CLIP_BYTES:
+        return None
+    return (
+        f"{table.name} has {len(table):,} clips of about {show_size(clip_bytes)}, and on object storage the default "
+        'order makes a request for each. Pass shuffle="blocks" to fetch about 1 MiB of neighbours at a time.'
+    )
