@@ -301,6 +301,18 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     ).add_argument
     add("tars", metavar="TARS", help="a folder, a glob or a brace pattern; or a dataset")
     add("dest", metavar="DEST", nargs="?", help="where the index of adopted tars goes")
+    add(
+        "--columns",
+        action="store_true",
+        help="make metadata of .json, .cls and .txt, and tensors of .npy and .safetensors",
+    )
+    add(
+        "--time-axis",
+        action="append",
+        metavar="NAME=AXIS",
+        help="a tensor's time axis; the first named is the main one",
+    )
+    add("--encoding", metavar="NAME", help="of .txt and .cls members that are not Unicode, such as cp1251")
     add("--overwrite", action="store_true", help="replace the dataset at DEST")
 
     add = command(

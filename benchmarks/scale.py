@@ -25,7 +25,7 @@ from benchmarks.children import memory_of, processes
 from benchmarks.figures import print_figures
 from benchmarks.measure import evict, one_epoch, read_through, size_of
 from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
-from benchmarks.workloads import WORKLOADS, Blocks, Rows, Spans, make_source
+from benchmarks.workloads import WORKLOADS, Blocks, Rows, Small, Spans, make_source
 from loaders.commands.stages import stage_seconds
 from wds_tools.format.files import MANIFEST, StoredFile, index_path, shard_path
 from wds_tools.format.index import encode_index
@@ -236,7 +236,8 @@ def against_plain_io(root: Path) -> Iterator[str]:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    for name, workload in (("spans", Spans(root / "spans", clips=3, chunks=54)), ("blocks", Blocks(root / "blocks"))):
+    spans = Spans(root / "spans", clips=3, chunks=54)
+    for name, workload in (("spans", spans), ("blocks", Blocks(root / "blocks")), ("small", Small(root / "small"))):
         make_source(workload, root / name)
         dest = root / name / "dest"
         read = partial(read_through, dest)
@@ -246,7 +247,7 @@ def against_plain_io(root: Path) -> Iterator[str]:
             os.sync()
 
         copying = best(lambda: (subprocess.run(["cp", "-r", workload.source, dest], check=True), os.sync()), clear)  # noqa: B023
-        converting = best(partial(wds_tools.convert, workload.source, dest, **workload.options), clear)
+        converting = best(partial(workload.convert, dest), clear)
         yield f"{name}, {size_of(dest) / 1e9:.1f} GB: convert {converting:.2f} s, cp and sync {copying:.2f} s"
         for cache, prepare in (("warm", read), ("cold", partial(evict, dest))):
             reading, checking = best(read, prepare), best(partial(wds_tools.validate, dest), prepare)

@@ -80,7 +80,7 @@ def s3_server() -> Iterator[str]:
             server.wait()
 
 
-def _relay(listener: socket.socket, port: int, seconds: float, received: Any) -> None:
+def relay_forever(listener: socket.socket, port: int, seconds: float, received: Any) -> None:
     def requests(client: socket.socket, server: socket.socket) -> None:
         with suppress(OSError):
             while data := client.recv(1 << 20):
@@ -111,7 +111,9 @@ def delayed(endpoint: str, seconds: float) -> Iterator[tuple[str, Any]]:
     context = multiprocessing.get_context("fork")
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         received = context.Value("q", 0)
-        relay = context.Process(target=_relay, args=(listener, int(endpoint.rpartition(":")[2]), seconds, received))
+        relay = context.Process(
+            target=relay_forever, args=(listener, int(endpoint.rpartition(":")[2]), seconds, received)
+        )
         relay.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}", received

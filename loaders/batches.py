@@ -9,6 +9,7 @@ from typing import Any
 import webdataset as wds
 
 from loaders import compat
+from loaders.decoding_stage import BatchDecoder
 from loaders.order.base import Cursor
 from loaders.schedules.base import Schedule
 from loaders.schedules.position import NextWeights
@@ -55,11 +56,24 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         return True
 
     def decode(self, *handlers: Any, **options: Any) -> Any:
-        """webdataset's stage, which takes single samples of bytes. Batches are already decoded."""
-        raise ValueError(
-            "decode() is not needed here: text, numbers, JSON and arrays arrive decoded, as a list for each batch. "
-            "Images stay bytes. Decode those with .map(function), which is called with each batch."
-        )
+        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images."""
+        return self.decoding(self, *handlers, **options)
+
+    def decoding(
+        self,
+        pipeline: Any,
+        *handlers: Any,
+        only: Any = None,
+        partial: bool = True,
+        handler: Any = wds.reraise_exception,
+    ) -> Any:
+        """`pipeline`, which gives this dataset's batches, with a stage that decodes them. It is always `partial`."""
+        if not any(source.has_members for source in self.schedule.sources()):
+            raise ValueError(
+                "decode() is not needed here: tensors and metadata arrive decoded. For anything more, use "
+                ".map(function), which is called with each batch."
+            )
+        return pipeline.map(BatchDecoder(handlers, only), handler=handler)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, for every loader of this dataset. It reaches running workers too."""

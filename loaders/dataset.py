@@ -79,7 +79,7 @@ class ShardDataset(Batches):
         stored = open_dataset(location, revision=revision, storage_options=storage_options, cache_dir=cache_dir)
         settings = Settings(
             split=split,
-            recipe=default_recipe(stored.layout) if recipe is None else recipe,
+            recipe=default_recipe(stored) if recipe is None else recipe,
             batch_size=SizeOfShape(batch_size) if callable(batch_size) else int(batch_size),
             shuffle=bool(shuffle),
             lanes=lanes_for(shuffle, lanes),

@@ -116,6 +116,10 @@ class Loader(_Skippable, wds.WebLoader):
         require_integer("epoch", epoch, 0)
         self._position.set_epoch(int(epoch))
 
+    def decode(self, *handlers: Any, **options: Any) -> Any:
+        """As the dataset's, but in the training process."""
+        return self._dataset.decoding(self, *handlers, **options)
+
     def seek(self, batches: int) -> None:
         """Go on as if `batches` had been delivered since the start of epoch 0."""
         require_integer("batches", batches, 0)

@@ -28,9 +28,12 @@ with imports:
     import loaders
     import wds_tools
     from wds_tools.dataset.opened import Dataset
+    from wds_tools.format.manifest import Adoption
     from wds_tools.format.manifest_parsing import parse_manifest
     from wds_tools.format.tensors import read_header
-    from wds_tools.validating.shard import scan_shard
+    from wds_tools.validating.adopted_samples import AdoptedSamples
+    from wds_tools.validating.any_samples import AnySamples
+    from wds_tools.validating.own_samples import OwnSamples
     from wds_tools.validating.structure import index_faults
 
 
@@ -63,8 +66,13 @@ class Targets:
 
     def tar(self, data):
         (self.dest / "fuzzed").write_bytes(with_good_checksums(data))
-        for columns in (None, self.dataset.manifest.tables["train"].columns):
-            scan = scan_shard(self.dataset.store, "fuzzed", "fuzzed", columns, values=True)
+        columns = self.dataset.manifest.tables["train"].columns
+        for scanner in (
+            AnySamples("fuzzed", values=True),
+            AdoptedSamples("fuzzed", Adoption(time_axis=("safetensors.target=1",))),
+            OwnSamples("fuzzed", columns, values=True),
+        ):
+            scan = scanner.read(self.dataset.store, "fuzzed")
             assert scan.whole or scan.faults
 
     def safetensors(self, data):

@@ -18,6 +18,7 @@ from builders import raw
 import loaders
 import shardify
 import wds_tools
+from benchmarks.servers import s3_client
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(REPOSITORY / "shardify.py")]
@@ -105,6 +106,14 @@ def hashes(folder, pattern="*"):
     paths = [path for path in sorted(Path(folder).rglob(pattern)) if path.is_file()]
     assert paths
     return {str(path.relative_to(folder)): hashlib.md5(path.read_bytes()).hexdigest() for path in paths}
+
+
+def upload(folder, url, endpoint):
+    bucket, _, prefix = f"{url}/".removeprefix("s3://").partition("/")
+    client = s3_client(endpoint)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        client.upload_file(str(path), bucket, f"{prefix}{path.relative_to(folder)}")
+    return url
 
 
 def flip(path, offset):

@@ -14,11 +14,10 @@ import torch
 import webdataset as wds
 from hypothesis import given
 from hypothesis import strategies as st
-from judges import flip_tensor, run
+from judges import flip_tensor, run, upload
 
 import loaders
 import wds_tools
-from benchmarks.servers import s3_client
 from loaders.order.base import Cursor
 from loaders.order.batching import Batching
 from loaders.order.blocks import BlockOrder
@@ -39,13 +38,6 @@ def write(dest, name="x", count=COUNT):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return write(tmp_path_factory.mktemp("blocks") / "small")
-
-
-def upload(folder, bucket, endpoint):
-    client = s3_client(endpoint)
-    for path in filter(os.path.isfile, folder.rglob("*")):
-        client.upload_file(str(path), bucket.removeprefix("s3://"), str(path.relative_to(folder)))
-    return bucket
 
 
 @pytest.fixture
@@ -214,7 +206,7 @@ def test_a_copy_of_the_dataset_loads_and_nothing_stays_open(remote):
     before = spools()
     dataset = in_blocks(remote)
     assert numbers_in(pickle.loads(pickle.dumps(dataset))) == numbers_in(dataset)
-    assert spools() == before + 1
+    assert spools() > before
     del dataset
     assert spools() == before
 

@@ -2,6 +2,7 @@ import datetime as dt
 import functools
 import json
 import multiprocessing
+import pickle
 import shutil
 import sys
 import threading
@@ -279,3 +280,13 @@ def test_a_whole_file_is_whole_though_its_first_response_is_not(bucket, proxy, f
     store.write("file.tar", data)
     proxy.inject(fault)
     assert store.read("file.tar") == data
+
+
+def test_a_store_that_is_sent_to_another_machine_goes_by_that_machines_settings(bucket, endpoint, proxy, monkeypatch):
+    store = open_store(bucket)
+    store.write("a", b"bytes")
+    assert store.read("a") == b"bytes"
+    sent = pickle.dumps(store)
+    proxy.log.clear()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    assert pickle.loads(sent).read("a") == b"bytes" and not proxy.log

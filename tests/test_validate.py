@@ -309,8 +309,7 @@ def test_a_tar_that_validates_also_loads(tmp_path, extension, data, want):
     run("index", tmp_path / "a.tar", tmp_path / "d")
     dataset = loaders.ShardDataset(tmp_path / "d")
     assert dataset.fetch("a")[extension] == [data if want is None else want]
-    with pytest.raises(ValueError, match="map"):
-        dataset.decode()
+    assert next(iter(dataset.decode()))[extension] == dataset.fetch("a")[extension]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from wds_tools.editing.repacking import repack
     from wds_tools.format.clips import Clip
     from wds_tools.format.timing import TimeAxis
+    from wds_tools.joining import join_spans
     from wds_tools.sources.base import Entry, Source
     from wds_tools.validating.run import validate
     from wds_tools.writing.commit import commit
@@ -27,6 +28,7 @@ __all__ = [
     "commit",
     "convert",
     "edit",
+    "join_spans",
     "open_dataset",
     "repack",
     "validate",
@@ -42,6 +44,7 @@ _HOMES = {
     "commit": "writing.commit",
     "convert": "converting.run",
     "edit": "editing.change",
+    "join_spans": "joining",
     "open_dataset": "dataset.opened",
     "repack": "editing.repacking",
     "validate": "validating.run",

@@ -7,9 +7,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
@@ -44,6 +45,11 @@ class PerProcess(Generic[T]):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers() -> int:
+    """For work that only reads."""
+    return min(usable_cores(), 32)
 
 
 def usable_memory() -> int:
@@ -125,6 +131,23 @@ def map_processes(
             for child in set(multiprocessing.active_children()) - others:
                 child.kill()
         pool.shutdown(cancel_futures=True)
+
+
+def map_shards(
+    what: str, function: Callable[[T], R], shards: Sequence[T], progress: bool, workers: int | None = None
+) -> list[R]:
+    """`map` over processes, with a progress bar that says `what` is being done."""
+    results = {}
+    with progress_bar(what, len(shards), progress, " shards") as bar:
+        numbers = range(len(shards))
+        for number, result in map_processes(partial(_call_on, function, shards), numbers, workers or default_workers()):
+            results[number] = result
+            bar.update()
+    return [results[number] for number in numbers]
+
+
+def _call_on(function: Callable[[T], R], items: Sequence[T], number: int) -> R:
+    return function(items[number])
 
 
 _function: Callable[[Any], Any]

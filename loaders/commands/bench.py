@@ -59,7 +59,7 @@ def _throughput(loader: Iterable[Any], seconds: float) -> _Throughput:
 
 def _recipe_for(dataset: Dataset, split: str) -> Recipe:
     """The layout's own, with stand-ins for what only the user could supply."""
-    recipe: Any = default_recipe(dataset.layout)
+    recipe: Any = default_recipe(dataset)
     if isinstance(recipe, AudioText):
         recipe = replace(recipe, tokenizer=_byte_ids)
     if hasattr(recipe, "with_target"):

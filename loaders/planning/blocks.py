@@ -12,7 +12,7 @@ from loaders.planning.stacking import Shape
 from loaders.planning.windows import Windows, cut_into_pieces
 from wds_tools.dataset.table import Rows
 from wds_tools.errors import DataError
-from wds_tools.format.tensors import Dtype
+from wds_tools.format.tensors import Dtype, FortranType
 
 
 @dataclass(slots=True)
@@ -63,7 +63,11 @@ def _shapes_and_strides(field: Field, samples: np.ndarray, dtype: Dtype, axes: i
         if not tensor_type or tensor_type.dtype != dtype or max(len(tensor_type.shape), 1) != axes:
             raise _damaged_index(field)
         shape = tensor_type.shape or (1,)
-        by_type.append(shape + strides_of(shape, dtype.width)[1:])
+        if isinstance(tensor_type, FortranType):
+            strides = strides_of(shape[::-1], dtype.width)[:0:-1]
+        else:
+            strides = strides_of(shape, dtype.width)[1:]
+        by_type.append(shape + strides)
     table = np.array(by_type)[type_of]
     return table[:, :axes], table[:, axes:]
 

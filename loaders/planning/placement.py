@@ -55,7 +55,8 @@ def _placement_of_whole_tensors(
     types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
     blank = None if field.blank is None else tuple(np.asarray(field.blank, bool).ravel().tolist())
     options = (tuple(field.pad_to.items()), field.pad_value, field.dtype, field.optional, field.as_list, blank)
-    key = (tuple(types), type_of.tobytes(), options, output, stored_bytes_only)
+    byte_orders = tuple(map(type, types))  # a FortranType equals its twin
+    key = (tuple(types), byte_orders, type_of.tobytes(), options, output, stored_bytes_only)
     placement = _remembered.get(key)
     if placement is None:
         if len(_remembered) >= _MOST_REMEMBERED:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -24,7 +25,6 @@ class Block:
     start: int
     stop: int
     is_asked_for: bool = False
-    is_unreadable: bool = False
     position: int | None = None  # in the ring
 
     @property
@@ -41,8 +41,27 @@ class Neighbours:
     bytes_an_example: float
 
 
+class _BlockFinder:
+    """Finds the block of each read in one plan, or in its parts."""
+
+    def __init__(self, shards: Sequence[str], blocks: Sequence[Block]) -> None:
+        bases = {path: number * _SHARD_STRIDE for number, path in enumerate(shards)}
+        spans = [(-1, -1, _NO_BLOCK)]
+        for number, block in enumerate(blocks):
+            if (base := bases.get(block.shard.path)) is not None:
+                spans.append((base + block.start, base + block.stop, number))
+        self._starts, self._stops, self._numbers = np.array(sorted(spans)).T
+
+    def block_of(self, reads: np.ndarray) -> np.ndarray:
+        wanted = reads[:, SHARD] * _SHARD_STRIDE + reads[:, OFFSET]
+        nearest = self._starts.searchsorted(wanted, "right") - 1
+        return np.where(wanted < self._stops[nearest], self._numbers[nearest], _NO_BLOCK)
+
+
 class BlockReader:
     """The reader of one batch. `held_bytes` is what the batch takes of the bound on memory, besides its buffers."""
+
+    _finder: _BlockFinder
 
     def __init__(self, neighbours: Sequence[Neighbours], ring: Ring, direct: StoreReader, held_bytes: int) -> None:
         self.held_bytes = held_bytes
@@ -53,14 +72,16 @@ class BlockReader:
 
     def split(self, plan: CopyPlan, threads: int) -> list[CopyPlan]:
         """A part for each block that no earlier batch has asked for, so that they are fetched side by side."""
-        block_of = self._block_of_each(plan)
+        self._finder = _BlockFinder(plan.shards, self._blocks)
+        block_of = self._finder.block_of(plan.reads)
         is_left = block_of != _NO_BLOCK
-        parts = self._direct.split(plan.only(plan.reads[~is_left]), threads)
-        for number in np.unique(block_of[is_left]).tolist():
+        parts = [] if is_left.all() else self._direct.split(plan.only(plan.reads[~is_left]), threads)
+        for number in sorted(set(block_of[is_left].tolist())):
             if not self._blocks[number].is_asked_for:
                 self._blocks[number].is_asked_for = True
-                parts.append(plan.only(plan.reads[block_of == number]))
-                is_left &= block_of != number
+                is_in_block = block_of == number
+                parts.append(plan.only(plan.reads[is_in_block]))
+                is_left &= ~is_in_block
         if is_left.any():
             parts.append(plan.only(plan.reads[is_left]))
         if len(plan.fills):
@@ -68,72 +89,52 @@ class BlockReader:
         return parts
 
     def run(self, plan: CopyPlan, outputs: Outputs) -> None:
-        block_of = self._block_of_each(plan)
-        if not len(block_of) or block_of[0] == _NO_BLOCK:
+        """`plan` is one of the parts that `split` gave."""
+        block_of = self._finder.block_of(plan.reads).tolist()
+        if not block_of or block_of[0] == _NO_BLOCK:
             self._direct.run(plan, outputs)
             return
-        shifts = np.zeros(len(self._blocks), np.int64)  # from offsets in a block's shard to those in the spool
-        is_at_hand = np.zeros(len(self._blocks), bool)
-        oldest = self._ring.oldest_position()
-        for number, first_read in zip(*np.unique(block_of, return_index=True), strict=True):
-            block = self._blocks[number]
-            if block.position is None or block.position < oldest:
-                self._get(block, plan, plan.reads[first_read])
-            if block.position is not None:
-                shifts[number] = self._ring.offset_of(block.position) - block.start
-                is_at_hand[number] = True
+        a_row_of_each = dict(zip(block_of, range(len(block_of)), strict=True))
+        shifts = {number: self._shift_of(self._blocks[number], plan, row) for number, row in a_row_of_each.items()}
+        in_spool = plan.reads.copy()
+        in_spool[:, SHARD] = 0
+        in_spool[:, OFFSET] += [shifts[number] for number in block_of]
+        if failed := self._run_on_spool(plan.only(in_spool), outputs):
+            # Fetching these by themselves mends a fault of the wire or the cache, and names any other.
+            for part in self._direct.split(plan.only(plan.reads[failed]), 1):
+                self._direct.run(part, outputs)
 
-        is_done = is_at_hand[block_of]
-        is_done[is_done] = self._run_on_spool(plan.only(plan.reads[is_done]), shifts[block_of[is_done]], outputs)
-        # These are fetched by themselves, which mends a fault of the wire or the cache, and names any other.
-        for part in self._direct.split(plan.only(plan.reads[~is_done]), 1):
-            self._direct.run(part, outputs)
+    def _shift_of(self, block: Block, plan: CopyPlan, row: int) -> int:
+        """What turns offsets in the block's shard into those in the spool. An error names the plan's `row`."""
+        if block.position is None or block.position < self._ring.oldest_position():
+            try:
+                block.position = self._ring.position_of(block.tag, block.stop - block.start, partial(self._fill, block))
+            except StoreError as error:
+                raise type(error)(f"Reading {plan.describe(plan.reads[row])}: {error}") from None
+        return self._ring.offset_of(block.position) - block.start
 
-    def _block_of_each(self, plan: CopyPlan) -> np.ndarray:
-        """For each read, the number of a block that has it."""
-        bases = {path: number * _SHARD_STRIDE for number, path in enumerate(plan.shards)}
-        spans = [(-1, -1, _NO_BLOCK)]
-        for number, block in enumerate(self._blocks):
-            if (base := bases.get(block.shard.path)) is not None:
-                spans.append((base + block.start, base + block.stop, number))
-        starts, stops, numbers = np.array(sorted(spans)).T
-        wanted = plan.reads[:, SHARD] * _SHARD_STRIDE + plan.reads[:, OFFSET]
-        nearest = starts.searchsorted(wanted, "right") - 1
-        return np.where(wanted < stops[nearest], numbers[nearest], _NO_BLOCK)
-
-    def _get(self, block: Block, plan: CopyPlan, read: np.ndarray) -> None:
-        if block.is_unreadable:
-            return
-        try:
-            block.position = self._ring.position_of(block.tag, lambda: self._bytes_of(block))
-        except StoreError as error:
-            raise type(error)(f"Reading {plan.describe(read)}: {error}") from None
-        except DataError:  # its shard is cut off, but the samples before the cut are good
-            block.position = None
-            block.is_unreadable = True
-
-    def _bytes_of(self, block: Block) -> np.ndarray:
-        data = np.empty(block.stop - block.start, np.uint8)
+    def _fill(self, block: Block, data: np.ndarray) -> None:
         disk, key = self._direct.disk, (block.tag, len(data))
         if disk and disk.read_into(key, data):
-            return data
+            return
         store, path = self._direct.dataset.locate(block.shard.path)
-        store.read_into(path, block.start, data.data)
+        try:
+            store.read_into(path, block.start, data.data)
+        except StoreError:
+            raise
+        except DataError:  # the shard is cut off. These samples fail their checks, and those before the cut are mended
+            return
         if disk:
             disk.put(key, data)
-        return data
 
-    def _run_on_spool(self, plan: CopyPlan, shifts: np.ndarray, outputs: Outputs) -> np.ndarray:
-        """Whether each read was good. They are checked even with verify=False, as the ring may have moved on."""
-        reads = plan.reads.copy()
-        reads[:, SHARD] = 0
-        reads[:, OFFSET] += shifts
-        is_good = np.ones(len(reads), bool)
+    def _run_on_spool(self, plan: CopyPlan, outputs: Outputs) -> list[int]:
+        """The rows that failed. They are checked even with verify=False, as the ring may have moved on."""
+        failed = []
         first = 0
-        while first < len(reads):
-            outcome = self._direct.kernel.run(plan.only(reads[first:]), [self._ring.spool.fd], outputs, True)
+        while first < len(plan.reads):
+            outcome = self._direct.kernel.run(plan.only(plan.reads[first:]), [self._ring.fd], outputs, True)
             if not outcome.fault:
                 break
-            is_good[first + outcome.row] = False
+            failed.append(first + outcome.row)
             first += outcome.row + 1
-        return is_good
+        return failed

@@ -1,15 +1,15 @@
 """Fetched blocks, in memory that a rank's worker processes share. So each block is fetched once between them."""
 
 import fcntl
+import mmap
 import os
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,33 +17,11 @@ from loaders import compat
 from wds_tools.processes import PerProcess
 from wds_tools.stopping import end_if_given_up, stop_event
 
-# A ring begins with a head, then has a directory, and then the blocks.
-_HEAD = struct.Struct("<qq")  # how many bytes, and how many blocks, have ever been put in
-_ENTRY = struct.Struct("<Qq")  # a block's tag, and how many bytes had been put in before it
+_FILE_BYTES = 1 << 62  # the file is sparse, so only what is written takes memory
+_RING_STRIDE = 1 << 35
 _ENTRIES = 8192
-_BLOCKS_START = _HEAD.size + _ENTRIES * _ENTRY.size
-_RING_STRIDE = 1 << 38  # the file is sparse, so only what is written takes memory
+_DIRECTORY_BYTES = 8 * (2 + 2 * _ENTRIES)
 _POLL_SECONDS = 0.005
-
-
-class _ThreadTurns:
-    """The system's locks belong to a whole process, so its threads take turns here first."""
-
-    def __init__(self) -> None:
-        self._taken: set[int] = set()
-        self._released = threading.Condition()
-
-    @contextmanager
-    def turn(self, number: int) -> Iterator[None]:
-        with self._released:
-            self._released.wait_for(lambda: number not in self._taken)
-            self._taken.add(number)
-        try:
-            yield
-        finally:
-            with self._released:
-                self._taken.remove(number)
-                self._released.notify_all()
 
 
 class Spool:
@@ -51,7 +29,8 @@ class Spool:
 
     def __init__(self, inherited: Any = None) -> None:
         self.fd = inherited.detach() if inherited else compat.memory_file("wds-tools-blocks")
-        self._threads = PerProcess(_ThreadTurns)
+        os.ftruncate(self.fd, _FILE_BYTES)
+        self._rings: PerProcess[dict[int, Ring]] = PerProcess(dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_for_a_worker = get_spawning_popen() is not None
@@ -61,76 +40,85 @@ class Spool:
         if hasattr(self, "fd"):
             close(self.fd)
 
+    def ring(self, number: int, capacity: int) -> "Ring":
+        """All who use one ring must give it the same capacity."""
+        rings = self._rings.get()
+        if number not in rings:
+            rings[number] = Ring(os.dup(self.fd), number * _RING_STRIDE, capacity)
+        return rings[number]
+
+
+class Ring:
+    """A part of a spool in which new blocks are written over the oldest. It owns `fd`. Safe to share between threads.
+
+    A block's position is how many bytes were put in before it. Nothing stops a block from being written over while
+    it is read, so readers must check what they get.
+    """
+
+    def __init__(self, fd: int, start: int, capacity: int) -> None:
+        self.fd = fd
+        self._start = start
+        self._capacity = capacity
+        self._locks: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
+        self._finding_lock = threading.Lock()
+
+        memory = np.frombuffer(mmap.mmap(fd, _DIRECTORY_BYTES + capacity, offset=start), np.uint8)
+        directory = memory[:_DIRECTORY_BYTES].view(np.uint64)
+        self._totals = directory[:2]  # of bytes and of blocks that have ever been put in
+        self._tags, self._positions = directory[2:].reshape(2, _ENTRIES)
+        self._blocks = memory[_DIRECTORY_BYTES:]
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.fd)
+
+    def offset_of(self, position: int) -> int:
+        """Where the block lies in the spool's file."""
+        return self._start + _DIRECTORY_BYTES + position % self._capacity
+
+    def oldest_position(self) -> int:
+        """Blocks before it have been written over."""
+        return self._totals.item(0) - self._capacity
+
+    def position_of(self, tag: int, size: int, fill: Callable[[np.ndarray], None]) -> int:
+        """Has `fill` fetch the block, unless it is here, or another thread or process is fetching it."""
+        with self._turn(1 + tag % (_RING_STRIDE - 1)):
+            position = max(self._positions[self._tags == tag].tolist(), default=None)
+            if position is not None and position >= self.oldest_position():
+                return position
+            position, entry = self._reserve(size)
+            fill(self._blocks[position % self._capacity :][:size])
+            self._positions[entry] = position
+            self._tags[entry] = tag
+            return position
+
+    def _reserve(self, size: int) -> tuple[int, int]:
+        """A position, and an entry of the directory."""
+        with self._turn(0):
+            position, count = self._totals.tolist()
+            room_before_end = self._capacity - position % self._capacity
+            if size > room_before_end:
+                position += room_before_end
+            self._totals[:] = position + size, count + 1
+        return position, count % _ENTRIES
+
     @contextmanager
-    def turn(self, number: int) -> Iterator[None]:
+    def _turn(self, number: int) -> Iterator[None]:
         """One thread of one process at a time has a number's turn. A process that is killed gives its turns up."""
-        with self._threads.get().turn(number):
-            # A waiting lock could not be given up, and Linux would take two processes' threads for a deadlock.
+        with self._finding_lock:
+            among_threads = self._locks.setdefault(number, threading.Lock())
+        with among_threads:  # the system's locks belong to a whole process
+            # A lock that waits could not be given up, and Linux would take two processes' threads for a deadlock.
             while not self._try_lock(number):
                 end_if_given_up("A block")
                 stop_event().wait(_POLL_SECONDS)
             try:
                 yield
             finally:
-                fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, number)
+                fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, self._start + number)
 
     def _try_lock(self, number: int) -> bool:
         try:
-            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._start + number)
         except (BlockingIOError, PermissionError):
             return False
         return True
-
-
-@dataclass(frozen=True)
-class Ring:
-    """A part of a spool in which new blocks are written over the oldest.
-
-    A block's position is how many bytes were put in before it. Nothing stops a block from being written over while
-    it is read, so readers must check what they get.
-    """
-
-    spool: Spool
-    number: int
-    capacity: int
-
-    @property
-    def _start(self) -> int:
-        return self.number * _RING_STRIDE
-
-    def offset_of(self, position: int) -> int:
-        """Where the block lies in the spool's file."""
-        return self._start + _BLOCKS_START + position % self.capacity
-
-    def oldest_position(self) -> int:
-        """Blocks before it have been written over."""
-        return self._head()[0] - self.capacity
-
-    def position_of(self, tag: int, fetch: Callable[[], np.ndarray]) -> int:
-        """Calls `fetch` unless the block is here, or another thread or process is fetching it."""
-        with self.spool.turn(self._start + 1 + tag % (_RING_STRIDE - 1)):
-            position = self._find(tag)
-            return self._put(tag, fetch()) if position is None else position
-
-    def _head(self) -> tuple[int, ...]:
-        return _HEAD.unpack(os.pread(self.spool.fd, _HEAD.size, self._start) or bytes(_HEAD.size))
-
-    def _find(self, tag: int) -> int | None:
-        directory = os.pread(self.spool.fd, _ENTRIES * _ENTRY.size, self._start + _HEAD.size)
-        tags, positions = np.frombuffer(directory, np.uint64).reshape(-1, 2).T
-        positions = positions[tags == tag]
-        if not len(positions) or int(positions.max()) < self.oldest_position():
-            return None
-        return int(positions.max())
-
-    def _put(self, tag: int, data: np.ndarray) -> int:
-        with self.spool.turn(self._start):
-            position, count = self._head()
-            room_before_end = self.capacity - position % self.capacity
-            if len(data) > room_before_end:
-                position += room_before_end
-            os.pwrite(self.spool.fd, _HEAD.pack(position + len(data), count + 1), self._start)
-        os.pwrite(self.spool.fd, data.data, self.offset_of(position))
-        entry_offset = self._start + _HEAD.size + count % _ENTRIES * _ENTRY.size
-        os.pwrite(self.spool.fd, _ENTRY.pack(tag, position), entry_offset)
-        return position

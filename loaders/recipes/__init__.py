@@ -12,7 +12,8 @@ from loaders.recipes.sd_latents import SdLatents
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents
 from loaders.recipes.tensor_rows import TensorRows
-from loaders.recipes.windows import Windows
+from loaders.recipes.windows import Windows, WindowsAndMembers
+from wds_tools.dataset.opened import Dataset
 
 _DEFAULTS: dict[str, Callable[[], Recipe]] = {
     "stream-cache": StreamSpans,
@@ -27,5 +28,7 @@ _DEFAULTS: dict[str, Callable[[], Recipe]] = {
 }
 
 
-def default_recipe(layout: str) -> Recipe:
-    return _DEFAULTS.get(layout, Windows)()
+def default_recipe(dataset: Dataset) -> Recipe:
+    if dataset.manifest.adoption:
+        return WindowsAndMembers()
+    return _DEFAULTS.get(dataset.layout, Windows)()

@@ -11,6 +11,7 @@ from loaders.planning.field import Field
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.format.files import SHARED
+from wds_tools.format.manifest import ADOPTED
 from wds_tools.names import beside
 
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
@@ -30,6 +31,14 @@ class Index:
     @property
     def table(self) -> Table:
         return self._dataset.table(self._split)
+
+    @property
+    def is_adopted(self) -> bool:
+        return self._dataset.layout == ADOPTED
+
+    @property
+    def has_adopted_columns(self) -> bool:
+        return self._dataset.manifest.adoption is not None
 
     def shared(self, name: str) -> Table:
         return self._dataset.table(SHARED + name)

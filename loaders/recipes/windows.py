@@ -15,6 +15,7 @@ from loaders.recipes import parts
 from loaders.recipes.base import WINDOW, Examples, Index, with_stored_tensors
 from loaders.recipes.joins import Join
 from loaders.recipes.masking import blanked, with_drops, with_pads
+from loaders.recipes.members import check_adopted_tensors, member_field
 from wds_tools.dataset.table import Table
 from wds_tools.names import beside
 from wds_tools.units import require_fraction, require_integer, some
@@ -81,6 +82,16 @@ class Windows:
     def _chosen(self, names: Collection[str]) -> list[str]:
         return [name for name in names if self.tensors is None or name in self.tensors]
 
+    def _own_tensors(self, index: Index) -> list[str]:
+        members = index.table.members if index.is_adopted else ()
+        return [name for name in self._chosen(index.table.tensors) if name not in members]
+
+    def _members(self, index: Index) -> list[str]:
+        """The members of adopted tars, such as `jpg`, are read only if they are named."""
+        if not index.is_adopted:
+            return []
+        return [name for name in index.table.members if name in (self.tensors or ())]
+
     def _joined_tensors(self, join: Join) -> dict[str, str]:
         """A join of which nothing is named would be pointless, so it is read whole."""
         tensors = join.tensors()
@@ -90,6 +101,8 @@ class Windows:
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         """What can be refused is refused now, on every rank, and not hours into an epoch on one of them."""
         table = index.table
+        if index.is_adopted:
+            check_adopted_tensors(index, self._own_tensors(index), clips)
         self._check_names(index)
         for join in self._joins(index):
             join.check(clips)
@@ -99,7 +112,9 @@ class Windows:
             timed_tensors = by_chunks(partial(table.over_time, len), clips)
             if not timed_tensors.all():
                 clip = table.ids(clips[[timed_tensors.argmin()]])[0]
-                raise ValueError(f"Clip {clip} has no time axis to take a window from. Convert it with --time-axis.")
+                raise ValueError(
+                    f"Clip {clip} has no time axis to take a window from. Convert or index it with --time-axis."
+                )
         if self._covered is None:
             return Examples(clips)
         if self.pad_value != 0:
@@ -111,7 +126,7 @@ class Windows:
     def _check_names(self, index: Index) -> None:
         table, joins = index.table, self._joins(index)
         stored = [*table.tensors, *(name for join in joins for name in join.tensors())]
-        read = [*self._chosen(table.tensors), *(name for join in joins for name in self._joined_tensors(join))]
+        read = [*self._own_tensors(index), *(name for join in joins for name in self._joined_tensors(join))]
         columns = [*table.info.columns, *(name for join in joins for name in join.columns())]
         for option, known in (
             ("tensors", stored),
@@ -135,13 +150,14 @@ class Windows:
             pad_bits(self.pad_value, torch_dtype(tensor_type.dtype), main)
 
     def main_tensor(self, index: Index, clips: np.ndarray) -> str:
-        return parts.main_tensor(index.table, clips, self.tensors or ())
+        preferred = [name for name in self.tensors or () if name not in self._members(index)]
+        return parts.main_tensor(index.table, clips, preferred)
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         table, clips = index.table, examples.clip
         pad = {key for name in self.pad or () for key in (name, f"{name}_mask")}
         timed = table.time_axes(clips)
-        names = self._chosen(table.tensors)
+        names = self._own_tensors(index)
         codes = []
         if self.reference and (main := self.main_tensor(index, clips)) not in names:
             codes += parts.shape_codes(table, main, clips, padded=True)
@@ -199,9 +215,7 @@ class Windows:
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         start, stop = self._window(table, examples, draw)
-        fields = {
-            name: Field(table, clips, name) for name in self._chosen(table.tensors) if any(table.has(name, clips))
-        }
+        fields = {name: Field(table, clips, name) for name in self._own_tensors(index) if any(table.has(name, clips))}
         columns = {name: parts.column(table, name, clips) for name in self.columns if name in table.info.columns}
         own: dict[str, Any] = {"meta": table.meta(clips)}
         drops = {name: parts.dropped(draw, f"{name}_dropped", rate) for name, rate in (self.dropout or {}).items()}
@@ -223,6 +237,7 @@ class Windows:
             columns |= joined_columns
 
         tensors = with_drops(with_pads(fields, self.pad or {}), drops)
+        tensors |= {name: member_field(table, clips, name) for name in self._members(index)}
         return with_stored_tensors(own, tensors | beside(tensors, columns))
 
     def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
@@ -251,6 +266,13 @@ class Windows:
             drops |= {name: is_dropped | drops.get(name, False) for name in fields}
             columns = {name: blanked(values, is_dropped) for name, values in columns.items()}
         return fields, columns
+
+
+class WindowsAndMembers(Windows):
+    """The recipe of tars that were adopted with `--columns`: whole tensors, metadata, and every other member."""
+
+    def _members(self, index: Index) -> list[str]:
+        return index.table.members
 
 
 def _with_axis_0(timed: Mapping[str, Any], name: str) -> slice:

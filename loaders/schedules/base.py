@@ -27,6 +27,7 @@ class Schedule(ABC):
     revision: int  # the number of the one that was opened
     turns: Turns | None = None  # only a mix has them
     is_in_a_mix = False
+    has_members = False  # whether its tars are adopted
 
     def __init__(self) -> None:
         self.pool = PerProcess(BufferPool)

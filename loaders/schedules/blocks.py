@@ -6,7 +6,7 @@ import numpy as np
 
 from loaders.order.codes import CHUNK
 from loaders.reading.block_reader import Block, BlockReader, Neighbours
-from loaders.reading.spool import Ring, Spool
+from loaders.reading.spool import Spool
 from loaders.reading.store_reader import StoreReader
 from loaders.schedules.ranks import this_worker
 from wds_tools.dataset.extents import Extents, clip_extents, holders_of
@@ -15,11 +15,11 @@ from wds_tools.processes import PerProcess
 
 _WIDEST_GAP_BYTES = 512 << 10  # samples that `where` left out are fetched too, if that is quicker than a new request
 _LARGEST_REQUEST_BYTES = 4 << 20
-# A loading process may take 192 MiB. The ring has the open blocks and most of the next ones. Counting a batch's
-# samples four more times leaves under 40 MiB for batches, and the rest is for responses on their way.
-_RING_BYTES = 120 << 20
+# A loading process may take 192 MiB. The ring has the open blocks and the next ones. Counting a batch's samples twice
+# more leaves a third of the bound for batches.
+_RING_BYTES = 128 << 20
 _RING_BYTES_A_WORKER = 64 << 20
-_HELD_FOR_EACH_BYTE = 4
+_HELD_FOR_EACH_BYTE = 2
 _MOST_WORKERS = 255
 
 
@@ -81,7 +81,7 @@ class BlockFetching:
 
         # Ranks that were forked from one launcher have one spool, and must not push out each other's blocks.
         workers = min(this_worker().workers, _MOST_WORKERS)
-        ring = Ring(self._spool, rank * (_MOST_WORKERS + 1) + workers, _RING_BYTES + workers * _RING_BYTES_A_WORKER)
+        ring = self._spool.ring(rank * (_MOST_WORKERS + 1) + workers, _RING_BYTES + workers * _RING_BYTES_A_WORKER)
         return BlockReader(neighbours, ring, self._direct, int(_HELD_FOR_EACH_BYTE * batch_bytes))
 
     def _neighbours(self, table: Table, clips: np.ndarray, start: int, stop: int) -> Neighbours:

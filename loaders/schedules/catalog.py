@@ -19,7 +19,6 @@ from loaders.schedules.traits import Traits
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.where import select_clips
 from wds_tools.format.keys import make_key, stem_of
-from wds_tools.format.manifest import ADOPTED
 from wds_tools.units import counted
 
 REPEAT_MARK = "#"  # no stem has it
@@ -30,7 +29,6 @@ class Catalog:
         self.settings = settings
         self.index = Index(dataset, settings.split)
         self.fingerprint = dataset.fingerprint
-        self._is_adopted = dataset.layout == ADOPTED
         self._orders: dict[int, Order] = {}
 
         clips = select_clips(self.index.table, settings.where)
@@ -84,9 +82,9 @@ class Catalog:
         table = self.index.table
         stored_keys = table.keys(examples.clip)
         are_whole_samples = table.has_whole_clips and examples.start is None and examples.stop is None
-        if self._is_adopted or are_whole_samples:
+        if are_whole_samples or (self.index.is_adopted and not self.index.has_adopted_columns):
             return stored_keys
-        stems = map(stem_of, stored_keys)
+        stems = stored_keys if self.index.is_adopted else map(stem_of, stored_keys)
         return list(map(make_key, stems, examples.starts().tolist(), examples.stops(table).tolist()))
 
     def _with_copies(self, repeats: np.ndarray | None, copies: np.ndarray | None) -> np.ndarray | None:

@@ -45,6 +45,8 @@ def _row_with_key(table: Table, key: str) -> int:
         for row in table.rows_where("key", lambda keys: pc.starts_with(keys, f"{stem}__000000-")):
             if stem_of(table.keys([row])[0]) == stem:
                 return row
+        for row in table.rows_where("key", lambda keys: pc.equal(keys, stem)):  # an adopted sample's key has no span
+            return row
     raise ValueError(f"The {table.name} split has no clip or key {key!r}. See clips(), or try another split.")
 
 

@@ -37,6 +37,7 @@ class SplitSchedule(Schedule):
         self._settings = settings
         self._ranks = ranks
         self._catalogs = {0: Catalog(dataset, settings)}
+        self.has_members = self.catalog().index.is_adopted
         self._tally = Tally(settings.skip_bad)
         self._spelled: dict[int, dict[str, str]] = {}
         self._block_fetching = None

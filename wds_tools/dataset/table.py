@@ -189,6 +189,17 @@ class Table:
             self._stored[tensor] = StoredTensors(self.holder(tensor), tensor)
         return self._stored[tensor]
 
+    @cached_property
+    def members(self) -> list[str]:
+        """Those of `tensors` that are encoded bytes, such as `jpg`, in every clip that has them."""
+        return [name for name in self.tensors if not any(self.stored(name).types.values())]
+
+    def is_encoded(self, tensor: str, rows: Rows) -> np.ndarray:
+        """Which of these clips have encoded bytes under that name."""
+        types = self.stored(tensor).types
+        codes = [code for code in range(types.count) if types.text(code) not in ("", ABSENT) and not types.value(code)]
+        return np.isin(types.codes[self.holder(tensor).first[rows]], codes)
+
     def steps(self, rows: Rows) -> np.ndarray:
         """How many steps each clip's main tensor has; 1 without a time axis."""
         return self.stop[self.first[np.asarray(rows) + 1] - 1]

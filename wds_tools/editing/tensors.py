@@ -90,8 +90,10 @@ def add_tensors(draft: Draft, source: Dataset, replaces: bool) -> None:
 
 def _check_usable(dataset: Dataset, source: Dataset, other: Draft) -> None:
     url = source.store.url
-    if ADOPTED in (dataset.layout, source.layout):
-        raise ValueError("Tensors cannot be added to or from adopted tars. Write them with DatasetWriter first.")
+    if source.layout == ADOPTED:
+        raise ValueError(f"{url} only points at adopted tars. Run shardify repack on it, and add the result.")
+    if dataset.layout == ADOPTED and not dataset.manifest.adoption:
+        raise ValueError("Tensors can be added to adopted tars only if shardify index was given --columns.")
     if source.manifest.overlay.tensors:
         raise ValueError(f"{url} has added tensors itself. Run shardify repack on it, and add the result.")
     if not other.tensors:

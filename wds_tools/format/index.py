@@ -75,15 +75,36 @@ def samples_to_arrow(samples: Sequence[Sample], columns: Columns) -> Any:
 def samples_from_arrow(rows: Any) -> Iterator[Sample]:
     """The inverse of `samples_to_arrow`. Only a clip's first sample has metadata."""
     names = tensor_names(rows.schema)
-    columns = [name for name in rows.schema.names if name.startswith("meta:")]
+    meta_names = [name.removeprefix("meta:") for name in rows.schema.names if name.startswith("meta:")]
     for batch in rows.to_batches(4096):
-        for row in batch.to_pylist():
-            tensors = {name: Stored(*(row[f"{part}:{name}"] for part in TENSOR_COLUMNS)) for name in names}
+        own = zip(*(_as_list(batch[name]) for name in SAMPLE_COLUMNS), strict=True)
+        places = {name: _places_of(batch, name) for name in names}
+        values = {name: batch[f"meta:{name}"].to_pylist() for name in meta_names}
+        for row, (key, clip, start, stop, shard, offset, time) in enumerate(own):
+            tensors = {name: stored[row] for name, stored in places.items() if stored[row].type}
+            meta = {} if start else {name: column[row] for name, column in values.items()}
             yield Sample(
-                **{name: row[name] for name in SAMPLE_COLUMNS},
-                tensors={name: stored for name, stored in tensors.items() if stored.type},
-                meta={} if row["start"] else {name.removeprefix("meta:"): row[name] for name in columns},
+                key=key,
+                clip=clip,
+                start=start,
+                stop=stop,
+                shard=shard,
+                offset=offset,
+                time=time,
+                tensors=tensors,
+                meta=meta,
             )
+
+
+def _places_of(batch: Any, tensor: str) -> list[Stored]:
+    return list(map(Stored, *(_as_list(batch[f"{part}:{tensor}"]) for part in TENSOR_COLUMNS)))
+
+
+def _as_list(column: Any) -> list[Any]:
+    """Arrow's own way is many times slower for a column of codes."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    return list(column.to_pylist())
 
 
 def is_repetitive(column: str) -> bool:

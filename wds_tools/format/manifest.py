@@ -46,6 +46,17 @@ class TableInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adoption:
+    """The options of `index --columns`."""
+
+    time_axis: tuple[str, ...] = ()
+    encoding: str | None = None
+
+    def as_options(self) -> dict[str, Any]:
+        return {"columns": True, "time_axis": list(self.time_axis), "encoding": self.encoding}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     layout: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -61,7 +72,15 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest that can describe it, so that earlier releases go on reading what uses nothing new."""
-        return 2 if self.edits or any(table.numbered_by_id for table in self.tables.values()) else 1
+        has_gaps = any(table.numbered_by_id for table in self.tables.values())
+        return 2 if self.edits or has_gaps or self.adoption else 1
+
+    @property
+    def adoption(self) -> Adoption | None:
+        """None unless its tars were adopted with `--columns`."""
+        if self.layout != ADOPTED or not self.options.get("columns"):
+            return None
+        return Adoption(time_axis=tuple(self.options.get("time_axis") or ()), encoding=self.options.get("encoding"))
 
     @property
     def written_splits(self) -> list[str]:
@@ -90,6 +109,8 @@ class Manifest:
         parts: dict[str, Any] = {name: [each.checksum for each in info.shards] for name, info in self.tables.items()}
         if self.edits:
             parts["/edits"] = list(map(_edit_json, self.edits))
+        if self.layout == ADOPTED and self.options:
+            parts["/options"] = self.options
         if numbered := {name: info.numbered_by_id for name, info in self.tables.items() if info.numbered_by_id}:
             parts["/numbered_by_id"] = numbered
         return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())

@@ -65,8 +65,8 @@ def manifest_from_json(document: Any, name: str) -> Manifest:
         manifest = Manifest(
             layout=layout, options=options, inputs=inputs, revision=revision, tables=tables, edits=edits
         )
-        _need(version == manifest.format_version, "format_version")
         _need(document.get("fingerprint") == manifest.fingerprint, "the fingerprint or a shard's checksum")
+        _need(version == manifest.format_version, "format_version")
     except ValueError as error:
         raise DataError(f"{name} is damaged: {error} Copy it again.") from None
     return manifest

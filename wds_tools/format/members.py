@@ -7,16 +7,23 @@ damaged raises a DataError.
 import gzip
 import io
 import json
+import math
+import warnings
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wds_tools.errors import DataError
+from wds_tools.format.tensors import is_shape
 
 MAX_UNZIPPED_BYTES = 1 << 30
 JSON_EXTENSIONS = ("json", "jsn")
+COLUMN_EXTENSIONS = ("json", "cls", "txt")  # of the members that `index --columns` makes metadata of
+_MAX_NPY_HEADER_BYTES = 10_000  # NumPy's own limit
 _TEXT_EXTENSIONS = ("txt", "text", "transcript")
 _INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx", "id")
 _TOO_LARGE = f"it unzips to more than {MAX_UNZIPPED_BYTES >> 30} GiB"
@@ -49,11 +56,49 @@ def member_value(data: bytes, extension: str) -> Any:
     return _text(data) if extension in _TEXT_EXTENSIONS else data
 
 
-def parse_json(data: bytes) -> Any:
+def null_for_nan(word: str) -> float | None:
+    """For json's `parse_constant`. `NaN` is how data frames write an empty cell."""
+    return None if word == "NaN" else float(word)
+
+
+def parse_json(data: bytes, *, nan_is_null: bool = False) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data, parse_constant=null_for_nan if nan_is_null else None)
     except (ValueError, RecursionError) as error:
         raise DataError(f"it is not valid JSON ({str(error)[:80]})") from None
+
+
+class NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype
+
+
+def read_npy_header(read: Callable[[int], bytes], size: int) -> NpyHeader:
+    """Parse the start of an npy file of `size` bytes, and check that its values fill the rest exactly."""
+    start = read(min(size, 10))
+    if start[6:7] != b"\x01":  # later versions have a longer length
+        start += read(min(size - len(start), 2))
+    length = int.from_bytes(start[8:], "little")
+    left = size - len(start) - length
+    if not start.startswith(b"\x93NUMPY") or left < 0 or length > _MAX_NPY_HEADER_BYTES:
+        raise DataError("it has no usable npy header")
+    header = _parse_npy_header(start + read(length))
+    shape, _, dtype = header
+    if not dtype.hasobject and (not is_shape(shape) or math.prod(shape) * dtype.itemsize != left):
+        raise DataError(f"it has {left:,} bytes of data, which do not fit shape {list(shape)} of {dtype}")
+    return header
+
+
+@lru_cache(1024)
+def _parse_npy_header(data: bytes) -> NpyHeader:
+    parse = np.lib.format.read_array_header_1_0 if data[6:7] == b"\x01" else np.lib.format.read_array_header_2_0
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return NpyHeader(*parse(io.BytesIO(data[8:])))
+    except Exception:  # NumPy passes on whatever its tokenizer and parser raise
+        raise DataError("its npy header is damaged") from None
 
 
 def _text(data: bytes) -> str | bytes:

@@ -3,6 +3,7 @@
 import json
 import tarfile
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import xxhash
@@ -13,8 +14,8 @@ from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import make_key
 from wds_tools.format.metadata import Columns, conform, to_json
-from wds_tools.format.tensors import build_header
-from wds_tools.format.timing import time_to_text
+from wds_tools.format.tensors import RawTensor, build_header
+from wds_tools.format.timing import time_from_json, time_to_text
 from wds_tools.storage.base import Sink
 
 BLOCK = 512
@@ -30,12 +31,18 @@ _BLANK_SUM = sum(_BLANK_HEADER[100:124] + _BLANK_HEADER[136:148] + b" " * 8 + _B
 
 def member_header(name: str, size: int) -> bytes:
     """What `tarfile` writes for a plain file, whose own way took a fifth of the time of writing a small sample."""
-    name_field, size_field = name.encode("ascii"), b"%011o\0" % size
+    name_field = name.encode("ascii")
     if len(name_field) > 100:
         raise ValueError(f"{name} is too long a name for a tar member.")
-    checksum = b"%06o\0 " % (_BLANK_SUM + sum(name_field) + sum(size_field))
+    return name_field.ljust(100, b"\0") + _header_after_name(size, sum(name_field))
+
+
+@lru_cache(4096)
+def _header_after_name(size: int, sum_of_name: int) -> bytes:
+    size_field = b"%011o\0" % size
+    checksum = b"%06o\0 " % (_BLANK_SUM + sum_of_name + sum(size_field))
     blank = _BLANK_HEADER
-    return name_field.ljust(100, b"\0") + blank[100:124] + size_field + blank[136:148] + checksum + blank[156:]
+    return blank[100:124] + size_field + blank[136:148] + checksum + blank[156:]
 
 
 def check_member_sizes(clip: CheckedClip, span: int | None) -> None:
@@ -52,30 +59,55 @@ def check_member_sizes(clip: CheckedClip, span: int | None) -> None:
         )
 
 
+class SampleJson:
+    """The JSON members of one clip's samples, which differ only in their spans. `meta` has been conformed."""
+
+    def __init__(self, clip: str, time: str, meta: Mapping[str, Any], columns: Columns, absent: list[str]) -> None:
+        spelled, nonfinite = to_json(meta, columns) if columns else ({}, [])
+        rest = f'"time":{_time_json(time)},"meta":{_JSON.encode(spelled) if spelled else "{}"}'
+        if absent:
+            rest += f',"absent":{_JSON.encode(absent)}'
+        if nonfinite:
+            rest += f',"nonfinite":{_JSON.encode(nonfinite)}'
+        self._clip = _JSON.encode(clip).encode()
+        self._rest = rest.encode()
+
+    def of_span(self, start: int, stop: int) -> bytes:
+        return b'{"clip":%b,"start":%d,"stop":%d,%b}' % (self._clip, start, stop, self._rest)
+
+
+@lru_cache(256)
+def _time_json(index_text: str) -> str:
+    """The index spells a tensor's name in ASCII, and a sample in UTF-8."""
+    axes = time_from_json(json.loads(index_text))
+    if time_to_text(axes) != index_text:
+        raise DataError(f"{index_text[:80]} is not a list of time axes")
+    return _JSON.encode([each._asdict() for each in axes])
+
+
 class ShardWriter:
     def __init__(self, sink: Sink, columns: Columns) -> None:
         self.samples: list[Sample] = []
         self.size = 0
         self.columns = columns
-        self._sink, self._hash = sink, xxhash.xxh3_64()
+        self._sink = sink
+        self._hash = xxhash.xxh3_64()
 
     def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None) -> None:
         """A clip that the format cannot hold raises a DataError before any of it is written."""
         check_member_sizes(clip, span)
         meta = conform(meta, self.columns)
-        spelled, nonfinite = to_json(meta, self.columns)
-        time = [each._asdict() for each in clip.time]
-        rare = {name: value for name, value in (("absent", clip.absent), ("nonfinite", nonfinite)) if value}
-        time_text = time_to_text(clip.time)
+        time = time_to_text(clip.time)
+        about = SampleJson(clip_id, time, meta, self.columns, clip.absent)
+        longest_json = len(about.of_span(clip.steps, clip.steps))
+        if longest_json > MAX_JSON_BYTES:
+            raise DataError(
+                f"Clip {clip_id} has {longest_json:,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}. "
+                "Store what is large as a tensor."
+            )
         for start, stop, tensors in clip.spans(span):
             key, offset = make_key(stem, start, stop), self.size
-            about = {"clip": clip_id, "start": start, "stop": stop, "time": time, "meta": spelled} | rare
-            text = _JSON.encode(about).encode()
-            if not start and len(text) + 2 * len(str(clip.steps)) > MAX_JSON_BYTES:  # later spans have longer numbers
-                raise DataError(
-                    f"Clip {clip_id} has {len(text):,} bytes of metadata; the limit is {MAX_JSON_BYTES:,}. "
-                    "Store what is large as a tensor."
-                )
+            text = about.of_span(start, stop)
             self._begin(f"{key}.json", len(text), text)
             stored = dict.fromkeys([] if start else clip.absent, Stored(ABSENT))
             if clip.audio:
@@ -83,23 +115,19 @@ class ShardWriter:
                 self._begin(f"{key}.{extension}", len(data))
                 stored[AUDIO] = self._payload(extension, memoryview(data))
             if tensors or not clip.audio:
-                header, order = build_header({name: tensor.type for name, tensor in tensors.items()})
-                size = len(header) + sum(tensor.bits.nbytes for tensor in tensors.values())
-                self._begin(f"{key}.safetensors", size, header)
-                stored |= {name: self._payload(str(tensors[name].type), tensors[name].data()) for name in order}
+                stored |= self._put_tensors(key, tensors)
             self._put(bytes(-self.size % BLOCK))
             self.samples.append(
                 Sample(
-                    key=key,
-                    clip=clip_id,
-                    start=start,
-                    stop=stop,
-                    offset=offset,
-                    time=time_text,
-                    tensors=stored,
-                    meta=meta,
+                    key=key, clip=clip_id, start=start, stop=stop, offset=offset, time=time, tensors=stored, meta=meta
                 )
             )
+
+    def _put_tensors(self, key: str, tensors: Mapping[str, RawTensor]) -> dict[str, Stored]:
+        header, order = build_header({name: tensor.type for name, tensor in tensors.items()})
+        size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
+        self._begin(f"{key}.safetensors", size, header)
+        return {name: self._payload(str(tensors[name].type), tensors[name].data()) for name in order}
 
     def finish(self, path: str) -> StoredFile:
         self._put(bytes(2 * BLOCK))

@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import xxhash
+
 from wds_tools.errors import DataError
 from wds_tools.format.shard_writer import BLOCK
 
@@ -60,13 +62,28 @@ class Stream:
                 raise BrokenTarError(
                     f"the tar is cut off at byte {self.position:,}, {size:,} bytes short of a member's end"
                 )
-            view, self._held = self._held[:size], self._held[size:]
-            self.position += len(view)
+            view = self._take_held(size)
             size -= len(view)
             yield view
 
     def read(self, size: int) -> bytes:
+        if size <= len(self._held):
+            return bytes(self._take_held(size))
         return b"".join(map(bytes, self.views(size)))
+
+    def checksum(self, size: int) -> int:
+        """Of the next `size` bytes."""
+        if size <= len(self._held):
+            return xxhash.xxh3_64_intdigest(self._take_held(size))
+        digest = xxhash.xxh3_64()
+        for view in self.views(size):
+            digest.update(view)
+        return digest.intdigest()
+
+    def _take_held(self, size: int) -> memoryview:
+        view, self._held = self._held[:size], self._held[size:]
+        self.position += len(view)
+        return view
 
     def skip_to(self, position: int) -> None:
         for _ in self.views(position - self.position):

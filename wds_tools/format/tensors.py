@@ -72,13 +72,29 @@ class TensorType(NamedTuple):
         return f"{self.dtype.name} {list(self.shape)}"
 
 
+class FortranType(TensorType):
+    """Its first axis varies fastest in the stored bytes. Only an adopted `.npy` member can be like that."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}F"
+
+
+def tensor_type_of(dtype: np.dtype, shape: tuple[int, ...], *, is_fortran: bool) -> TensorType | None:
+    """The type of a NumPy array's bytes as they lie. None unless they are little-endian numbers."""
+    if dtype.name not in DTYPES_BY_NAME or dtype.byteorder == ">":
+        return None
+    return (FortranType if is_fortran else TensorType)(DTYPES_BY_NAME[dtype.name], shape)
+
+
 @lru_cache(4096)
 def parse_type(text: str) -> TensorType | None:
     """The inverse of `str(TensorType)`. None for an index's other types, such as `wav`."""
     label, bracket, sizes = text.partition("[")
     if not bracket or label not in DTYPES:
         return None
-    return TensorType(DTYPES[label], tuple(int(size) for size in sizes[:-1].split(",") if size))
+    sizes, _, order = sizes.partition("]")
+    shape = tuple(int(size) for size in sizes.split(",") if size)
+    return (FortranType if order == "F" else TensorType)(DTYPES[label], shape)
 
 
 def is_shape(shape: object) -> bool:
@@ -98,7 +114,8 @@ class RawTensor:
     @classmethod
     def from_buffer(cls, data: Any, kind: TensorType, offset: int = 0) -> "RawTensor":
         """A view of `data`, which it keeps alive."""
-        return cls(kind.dtype, np.frombuffer(data, kind.dtype.bits, math.prod(kind.shape), offset).reshape(kind.shape))
+        values = np.frombuffer(data, kind.dtype.bits, math.prod(kind.shape), offset)
+        return cls(kind.dtype, values.reshape(kind.shape, order="F" if isinstance(kind, FortranType) else "C"))
 
     @classmethod
     def of(cls, value: Any) -> "RawTensor":

@@ -16,12 +16,12 @@ from wds_tools.format.files import SHARED
 from wds_tools.format.index import Sample
 from wds_tools.format.metadata import to_json
 from wds_tools.format.tensors import TensorType, parse_type
-from wds_tools.processes import usable_cores
+from wds_tools.processes import default_workers
 from wds_tools.sources import LAYOUTS
 from wds_tools.storage import Files, StorageOptions
 from wds_tools.storage.base import redact
+from wds_tools.validating.any_samples import AnySamples
 from wds_tools.validating.foreign import survey_tars
-from wds_tools.validating.shard import scan_shard
 
 Facts = dict[str, Any]
 
@@ -123,7 +123,7 @@ def dataset_facts(dataset: Dataset) -> Facts:
 
 
 def tar_facts(target: str, locations: list[str], options: StorageOptions) -> Facts:
-    survey = survey_tars(locations, options, quick=False, values=False, workers=min(usable_cores(), 32), progress=True)
+    survey = survey_tars(locations, options, quick=False, values=False, workers=default_workers(), progress=True)
     members: Counter[str] = Counter()
     for names, count in survey.fields.items():
         members.update(dict.fromkeys(names, count))
@@ -182,7 +182,7 @@ def find_sample(target: Dataset | list[str], key: str, options: StorageOptions) 
     else:
         files = Files(options)
         for location in target:
-            for sample in scan_shard(*files.locate(location), location, None).samples:
+            for sample in AnySamples(location).read(*files.locate(location)).samples:
                 if sample.key == key:
                     return _sample_facts(redact(location), sample, {})
     raise ValueError(f"There is no key or clip {key!r}. Without KEY, inspect shows each table's first key.")

@@ -15,7 +15,8 @@ from wds_tools.dataset.where import select_clips
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
 from wds_tools.format.files import SHARED
-from wds_tools.format.manifest import ADOPTED
+from wds_tools.format.manifest import ADOPTED, CUSTOM
+from wds_tools.format.members import COLUMN_EXTENSIONS
 from wds_tools.format.metadata import ColumnTypes, Type
 from wds_tools.sources.base import Entry
 from wds_tools.sources.shared_rows import Chosen, SharedRows
@@ -30,15 +31,17 @@ class StoredDatasets:
         if shuffle is not None:
             require_integer("shuffle, which is a seed,", shuffle, 0)
         self._datasets, self._where, self._seed = datasets, where, shuffle
-        self.layout = datasets[0].layout
+        self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
         for dataset in datasets:
             if dataset.layout == ADOPTED:
-                raise ValueError(f"{dataset.store.url} only points at other people's tars, which cannot be repacked.")
+                _check_adopted(dataset)
             _check_agreement(datasets[0], dataset)
 
     def options(self) -> dict[str, Any]:
         """The first dataset's. If spans differ among them, each clip keeps its own."""
         first = self._datasets[0]
+        if first.layout == ADOPTED:
+            return {}
         options, overlay = dict(first.manifest.options), first.manifest.overlay
         if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
             table = first.table(first.splits[0])
@@ -93,6 +96,21 @@ class StoredDatasets:
             if (number, table) not in readers:
                 readers[number, table] = ClipReader(self._datasets[number], self._datasets[number].table(table))
             yield attempt(entry.origin, readers[number, table].read, row)
+
+
+def _check_adopted(dataset: Dataset) -> None:
+    """Our tars hold tensors and metadata, so any other member would be lost."""
+    url = dataset.store.url
+    if not dataset.manifest.adoption:
+        raise ValueError(f"{url} has adopted tars, which cannot be repacked unless shardify index is given --columns.")
+    for table in map(dataset.table, dataset.splits):
+        for name in table.tensors:
+            is_metadata = name.rpartition(".")[2] in COLUMN_EXTENSIONS
+            if not is_metadata and table.is_encoded(name, np.arange(len(table))).any():
+                raise ValueError(
+                    f"{name} in {url} is neither a tensor nor metadata, so a repack cannot keep it. To go on without "
+                    f"it: shardify drop {url} --tensors {name}"
+                )
 
 
 def _sizes(table: Table) -> np.ndarray:

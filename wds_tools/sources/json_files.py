@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError
+from wds_tools.format.members import null_for_nan
 from wds_tools.sources.files import SourcePath, open_file
 from wds_tools.sources.text import TextReader
 
 MAX_LINE_BYTES = 1 << 30
-_NAN_IS_NULL = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+_NAN_IS_NULL = json.JSONDecoder(parse_constant=null_for_nan)
 
 
 class Record(NamedTuple):

@@ -80,17 +80,17 @@ class TextReader:
             return [unicode]
         return [unicode, self.encoding or WESTERN]
 
-    def notes(self) -> list[str]:
+    def notes(self, command: str = "convert") -> list[str]:
         if self._overruled:
             return [
                 f"Warning: valid UTF-8, and so not read as {self.encoding}: {some(sorted(self._overruled))}. "
-                f"If one is in {self.encoding} after all, save it as UTF-8 and convert again."
+                f"If one is in {self.encoding} after all, save it as UTF-8 and {command} again."
             ]
         if not self._assumed:
             return []
         return [
             f"Warning: not Unicode, and read as Windows-1252: {some(sorted(self._assumed))}. "
-            "If that is wrong, convert again with --encoding, such as --encoding cp1251."
+            f"If that is wrong, {command} again with --encoding, such as --encoding cp1251."
         ]
 
 

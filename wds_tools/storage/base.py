@@ -103,11 +103,11 @@ class Store(ABC):
                 sink.write(piece)
         self.delete(path)
 
-    def pieces(self, path: str, size: int) -> Iterator[memoryview]:
+    def pieces(self, path: str, size: int, piece_size: int = _PIECE) -> Iterator[memoryview]:
         """A file from front to back. Each piece is good until the next is asked for."""
-        buffer = memoryview(bytearray(min(size, _PIECE)))
+        buffer = memoryview(bytearray(min(size, piece_size)))
         with self.open_range(path, 0, size) as stretch:
-            for offset in range(0, size, _PIECE):
+            for offset in range(0, size, piece_size):
                 end_if_given_up(self.name(path))
                 piece = buffer[: size - offset]
                 stretch.fill([piece])

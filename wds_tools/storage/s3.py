@@ -59,6 +59,10 @@ class S3Store(HttpStore):
         self._signed: dict[str, tuple[str, float]] = {}
         self._takes_conditions = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine has its own clock, and may have its own credentials and its own address for the store."""
+        return self.__dict__ | {"_signed": {}, "_routes": {}}
+
     def _connect(self) -> Connection:
         return connect(self._settings)
 

@@ -2,46 +2,70 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, zip_longest
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from wds_tools.dataset.opened import Dataset
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, StoreError
 from wds_tools.format.files import SHARED, StoredFile, family
 from wds_tools.format.index import Sample
-from wds_tools.format.manifest import ADOPTED
 from wds_tools.format.metadata import same_values
 from wds_tools.processes import map_processes, progress_bar
+from wds_tools.validating.adopted_samples import AdoptedSamples
+from wds_tools.validating.any_samples import AnySamples
+from wds_tools.validating.as_indexed import is_as_indexed
+from wds_tools.validating.own_samples import OwnSamples
 from wds_tools.validating.report import REBUILD, RESTORE, Fault
-from wds_tools.validating.shard import ShardScan, scan_shard
+from wds_tools.validating.shard import Scanner, ShardScan
 from wds_tools.validating.values import TypeCensus
 
-# A table, one of its shards, and the shard's first row in the index; None if the index cannot be read.
-_Job = tuple[str, StoredFile, int | None]
+
+class _Job(NamedTuple):
+    table: str
+    shard: StoredFile
+    first_row: int | None  # of the shard in the index. None if the index cannot be read
+
+    def listed_samples(self, dataset: Dataset) -> Iterator[Sample]:
+        assert self.first_row is not None
+        return dataset.written_table(self.table).samples(self.first_row, self.first_row + self.shard.samples)
+
+
+_place = attrgetter("type", "offset", "size")
+_description = attrgetter("key", "clip", "start", "stop", "offset", "time")
 
 
 def scan_listed(dataset: Dataset, table: str, shard: StoredFile, *, values: bool = False) -> ShardScan:
-    columns = None if dataset.manifest.holds_foreign_tars(table) else dataset.manifest.tables[table].columns
-    return scan_shard(*dataset.locate(shard.path), shard.path, columns, values=values)
+    manifest = dataset.manifest
+    columns = manifest.tables[table].columns
+    scanner: Scanner
+    if not manifest.holds_foreign_tars(table):
+        scanner = OwnSamples(shard.path, columns, values=values)
+    elif manifest.adoption:
+        scanner = AdoptedSamples(shard.path, manifest.adoption, columns, values=values)
+    else:
+        scanner = AnySamples(shard.path, values=values)
+    return scanner.read(*dataset.locate(shard.path))
 
 
 def _differences(found: Sample, listed: Sample) -> Iterator[str]:
     for name in {**found.tensors, **listed.tensors}:
-        ours, theirs = found.tensors.get(name), listed.tensors.get(name)
-        if ours != theirs:
-            same_place = ours and theirs and ours[:3] == theirs[:3]
-            yield f"{name} fails its checksum" if same_place else f"{name} is not the tensor that the index describes"
-    about = replace(found, tensors={}, meta={}, shard=0) == replace(listed, tensors={}, meta={}, shard=0)
-    if not about or not (found.start or same_values(found.meta, listed.meta)):
+        in_shard, in_index = found.tensors.get(name), listed.tensors.get(name)
+        if not in_shard or not in_index or _place(in_shard) != _place(in_index):
+            yield f"{name} is not the tensor that the index describes"
+        elif in_shard.checksum != in_index.checksum:
+            yield f"{name} fails its checksum"
+    has_same_meta = found.start or same_values(found.meta, listed.meta)  # the index has it on a clip's first sample
+    if _description(found) != _description(listed) or not has_same_meta:
         yield "its JSON or its place is not what the index says"
 
 
 def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: dict[Fault, str]) -> set[Fault]:
     """The faults in tensors that no split has any more, because they or their clips were dropped or replaced."""
-    if table.startswith(SHARED) or dataset.layout == ADOPTED:
+    if table.startswith(SHARED) or dataset.manifest.holds_foreign_tars(table):
         return set()
     unused = set(bad_values)
     with suppress(DataError):  # a damaged index or edit is reported by itself
@@ -55,51 +79,78 @@ def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: 
     return set()
 
 
+def _is_sound_at_a_glance(dataset: Dataset, job: _Job) -> bool:
+    if job.first_row is None or dataset.manifest.holds_foreign_tars(job.table):
+        return False
+    columns = dataset.manifest.tables[job.table].columns
+    return is_as_indexed(*dataset.locate(job.shard.path), job.shard, job.listed_samples(dataset), columns)
+
+
 def _check(dataset: Dataset, values: bool, job: _Job) -> tuple[list[Fault], TypeCensus]:
-    table, shard, first = job
+    table, shard, first_row = job
+    try:
+        if not values and _is_sound_at_a_glance(dataset, job):
+            return [], TypeCensus()
+    except StoreError as error:
+        return [Fault(shard.path, None, str(error))], TypeCensus()
+
     scan = scan_listed(dataset, table, shard, values=values)
-    intact, faults = scan.checksum == shard.checksum, scan.faults
+    faults = scan.faults
     if dataset.manifest.edits:
         unused = _unused_values(dataset, table, shard, scan.bad_values)
         faults = [fault for fault in faults if fault not in unused]
-    if not intact and scan.checksum:
-        every = (each for info in dataset.manifest.tables.values() for each in info.shards)
-        if twin := next((each.path for each in every if each.checksum == scan.checksum), None):
-            return [
-                Fault(shard.path, None, f"it holds the bytes of {twin}: shards were swapped", "Swap them back.")
-            ], scan.census
-        faults.append(
-            Fault(shard.path, None, f"its checksum is {scan.checksum}, not {shard.checksum} as written", RESTORE)
-        )
-    listed = dataset.written_table(table).samples(first, first + shard.samples) if first is not None else None
-    remedy = REBUILD if intact else RESTORE
-    for found, expected in zip_longest(scan.samples, listed) if listed and scan.checksum else ():
+    if not scan.checksum:  # it could not be read to its end
+        return faults, scan.census
+    is_intact = scan.checksum == shard.checksum
+    if not is_intact:
+        if twin := _shard_with(dataset, scan.checksum):
+            swapped = Fault(shard.path, None, f"it holds the bytes of {twin}: shards were swapped", "Swap them back.")
+            return [swapped], scan.census
+        problem = f"its checksum is {scan.checksum}, not {shard.checksum} as written"
+        faults.append(Fault(shard.path, None, problem, RESTORE))
+    if first_row is not None:
+        remedy = REBUILD if is_intact else RESTORE
+        faults += _index_faults(shard, scan.samples, job.listed_samples(dataset), remedy)
+    return faults, scan.census
+
+
+def _shard_with(dataset: Dataset, checksum: str) -> str | None:
+    shards = (shard for info in dataset.manifest.tables.values() for shard in info.shards)
+    return next((shard.path for shard in shards if shard.checksum == checksum), None)
+
+
+def _index_faults(shard: StoredFile, samples: list[Sample], listed: Iterator[Sample], remedy: str) -> Iterator[Fault]:
+    for found, expected in zip_longest(samples, listed):
         if found is None or expected is None or found.key != expected.key:
             problem = "from this sample on, the shard does not hold what the index lists"
-            faults.append(Fault(shard.path, (expected or found).key, problem, remedy))
-            break
-        faults += [Fault(shard.path, found.key, problem, remedy) for problem in _differences(found, expected)]
-    return faults, scan.census
+            yield Fault(shard.path, (expected or found).key, problem, remedy)
+            return
+        for problem in _differences(found, expected):
+            yield Fault(shard.path, found.key, problem, remedy)
+
+
+def _jobs(dataset: Dataset, indexed: set[str]) -> Iterator[_Job]:
+    for name, info in dataset.manifest.tables.items():
+        first_rows = accumulate((shard.samples for shard in info.shards), initial=0)
+        for shard, first_row in zip(info.shards, first_rows, strict=False):
+            yield _Job(name, shard, first_row if name in indexed else None)
 
 
 def content_faults(
     dataset: Dataset, indexed: set[str], *, values: bool, workers: int, progress: bool
 ) -> Iterator[Fault]:
-    jobs: list[_Job] = []
-    for name, info in dataset.manifest.tables.items():
-        firsts = accumulate((shard.samples for shard in info.shards), initial=0)
-        jobs += [
-            (name, shard, first if name in indexed else None) for shard, first in zip(info.shards, firsts, strict=False)
-        ]
+    """`indexed` are the tables whose index can be read."""
+    jobs = list(_jobs(dataset, indexed))
     results = {}
-    with progress_bar("check", sum(shard.size for _, shard, _ in jobs), progress) as bar:
+    with progress_bar("check", sum(job.shard.size for job in jobs), progress) as bar:
         for job, result in map_processes(partial(_check, dataset, values), jobs, workers):
             results[job] = result
-            bar.update(job[1].size)
+            bar.update(job.shard.size)
     censuses: dict[str, TypeCensus] = {}
     for job in jobs:
         faults, census = results[job]
-        censuses.setdefault(family(job[0]), TypeCensus()).merge(census)
+        censuses.setdefault(family(job.table), TypeCensus()).merge(census)
         yield from faults
-    for census in censuses.values() if values else ():
-        yield from census.oddities()
+    if values:
+        for census in censuses.values():
+            yield from census.oddities()

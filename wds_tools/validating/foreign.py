@@ -1,7 +1,7 @@
 """Anyone's tars, with no manifest to go by."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from wds_tools.errors import DataError
 from wds_tools.format.shard_writer import BLOCK
-from wds_tools.processes import map_processes, progress_bar
+from wds_tools.processes import map_shards
 from wds_tools.storage import Files, StorageOptions
 from wds_tools.storage.base import redact
 from wds_tools.units import counted, some
+from wds_tools.validating.any_samples import AnySamples
 from wds_tools.validating.report import RESTORE, Fault, Report
-from wds_tools.validating.shard import ShardScan, scan_shard
+from wds_tools.validating.shard import ShardScan
 from wds_tools.validating.values import TypeCensus
 
 Fields = tuple[str, ...]
@@ -38,19 +39,24 @@ class Survey:
         survey = cls(sizes=[scan.size], faults=scan.faults, census=scan.census)
         survey.keys[shown] = pa.array([sample.key for sample in scan.samples], pa.large_string())
         for sample in scan.samples:
-            survey.fields[names := tuple(sorted(sample.tensors))] += 1
+            names = tuple(sorted({_member_of(name) for name in sample.tensors}))
+            survey.fields[names] += 1
             survey.first_with.setdefault(names, (shown, sample.key))
         if scan.whole and not scan.samples:
             survey.faults.append(Fault(shown, None, "the tar holds no sample", "Leave it out.", True))
         return survey
 
-    def add(self, other: "Survey") -> None:
-        self.sizes += other.sizes
-        self.keys |= other.keys
-        self.fields += other.fields
-        self.first_with = other.first_with | self.first_with
-        self.faults += other.faults
-        self.census.merge(other.census)
+    @classmethod
+    def of_all(cls, parts: Iterable["Survey"]) -> "Survey":
+        survey = cls()
+        for part in parts:
+            survey.sizes += part.sizes
+            survey.keys |= part.keys
+            survey.fields += part.fields
+            survey.first_with = part.first_with | survey.first_with
+            survey.faults += part.faults
+            survey.census.merge(part.census)
+        return survey
 
     def faults_between_samples(self) -> Iterator[Fault]:
         yield from repeated_keys({shard: pc.unique(keys) for shard, keys in self.keys.items()})
@@ -68,6 +74,12 @@ class Survey:
                 problem = f"uneven fields: {some(names)} in {counted(count, 'sample')}, "
                 problem += f"but {some(usual)} in {self.fields[usual]:,}"
                 yield Fault(*self.first_with[names], problem, "Readers must allow for missing members.", True)
+
+
+def _member_of(name: str) -> str:
+    """With `index --columns`, a safetensors member stands under the name of each of its tensors."""
+    before, extension, _ = name.partition("safetensors.")
+    return before + extension.rstrip(".")
 
 
 def _are_merged(names: Fields, common: set[str]) -> bool:
@@ -110,7 +122,7 @@ def repeated_keys(keys: dict[str, Any]) -> Iterator[Fault]:
 def _survey_one(files: Files, quick: bool, values: bool, location: str) -> Survey:
     shown, (store, path) = redact(location), files.locate(location)
     if not quick:
-        return Survey.of(scan_shard(store, path, shown, None, values=values), shown)
+        return Survey.of(AnySamples(shown, values=values).read(store, path), shown)
     try:
         size = store.size(path)
         zipped = size >= 2 and store.read_range(path, 0, 2) == b"\x1f\x8b"
@@ -126,14 +138,8 @@ def _survey_one(files: Files, quick: bool, values: bool, location: str) -> Surve
 def survey_tars(
     locations: Sequence[str], options: StorageOptions, *, quick: bool, values: bool, workers: int, progress: bool
 ) -> Survey:
-    survey, found = Survey(), {}
-    with progress_bar("read", len(locations), progress, " shards") as bar:
-        for location, each in map_processes(partial(_survey_one, Files(options), quick, values), locations, workers):
-            found[location] = each
-            bar.update()
-    for location in locations:
-        survey.add(found[location])
-    return survey
+    survey_one = partial(_survey_one, Files(options), quick, values)
+    return Survey.of_all(map_shards("read", survey_one, locations, progress, workers))
 
 
 def check_tars(

@@ -1,5 +1,6 @@
 """What a validation found."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -68,3 +69,9 @@ class InvalidError(DataError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
+
+
+def refuse_errors(faults: Iterable[Fault], what: str) -> None:
+    """Raise if any is more than a warning. `what` says what cannot be done."""
+    if errors := [str(fault) for fault in faults if not fault.warning]:
+        raise DataError("\n".join([f"{what}. shardify validate lists every fault; the first are:", *errors[:5]]))

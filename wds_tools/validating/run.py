@@ -7,7 +7,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.targets import open_target
 from wds_tools.errors import DataError
 from wds_tools.format.manifest import ADOPTED
-from wds_tools.processes import usable_cores
+from wds_tools.processes import default_workers
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.storage.base import redact
 from wds_tools.units import require_integer
@@ -38,7 +38,7 @@ def validate(
     checked = "sizes and structure only" if quick else "every byte"
     checked += ", and values" * values + ", and against the source" * (against is not None)
     report = Report(redact(os.fspath(target)), checked)
-    settings: dict[str, Any] = {"values": values, "workers": workers or min(usable_cores(), 32), "progress": progress}
+    settings: dict[str, Any] = {"values": values, "workers": workers or default_workers(), "progress": progress}
     try:
         found = open_target(target, storage_options)
         if against is not None and (not isinstance(found, Dataset) or found.layout == ADOPTED):

@@ -1,35 +1,26 @@
 """Reading one shard from end to end: its checksum, its samples, and what is wrong with them."""
 
-import io
-import math
 import re
 import tarfile
-import warnings
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
-import numpy as np
 import xxhash
 
 from wds_tools.errors import DataError, StoreError, missing_extra
-from wds_tools.format.clips import AUDIO_EXTENSIONS
-from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
-from wds_tools.format.keys import split_key
-from wds_tools.format.members import JSON_EXTENSIONS, MAX_UNZIPPED_BYTES, member_value, parse_json, unzipped
-from wds_tools.format.metadata import Columns, from_json, plain
-from wds_tools.format.shard_writer import MAX_JSON_BYTES
+from wds_tools.format.index import AUDIO, Sample
 from wds_tools.format.tar_reader import PIECE, BrokenTarError, Member, Stream, gunzip, walk
-from wds_tools.format.tensors import DTYPES_BY_NAME, TensorType, is_shape, read_header
-from wds_tools.format.timing import time_from_json, time_to_text
+from wds_tools.format.tensors import TensorType
 from wds_tools.storage import Store
 from wds_tools.validating.audio import audio_problem, can_decode_audio
 from wds_tools.validating.report import RESTORE, Fault
 from wds_tools.validating.values import TypeCensus, ValueCheck
 
 _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]*)", re.DOTALL)  # webdataset's rule: the key ends at the name's first dot
-_REPACK = "Pack the tar again, with each sample's members together."
+_SKIPPED_BY_READERS = re.compile(r"__[^/]*__($|/)")
+_PLAIN_FILES = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)
 
 
 @dataclass
@@ -44,225 +35,164 @@ class ShardScan:
     census: TypeCensus = field(default_factory=TypeCensus)
 
 
-def scan_shard(store: Store, path: str, shown: str, columns: Columns | None, *, values: bool = False) -> ShardScan:
-    """`columns` are those of our own table. With None it is anyone's tar, and its samples hold whole members."""
-    scan, digest = ShardScan(), xxhash.xxh3_64()
+class Payload:
+    """The bytes of one member, from front to back. A `digest` is given all that are read."""
 
-    def pieces() -> Iterator[memoryview]:
-        buffer = memoryview(bytearray(PIECE))
-        with store.open_range(path, 0, scan.size) as stretch:
-            for offset in range(0, scan.size, PIECE):
-                piece = buffer[: scan.size - offset]
-                stretch.fill([piece])
-                digest.update(piece)
-                yield piece
+    def __init__(self, stream: Stream, digest: xxhash.xxh3_64 | None = None) -> None:
+        self._stream = stream
+        self._digest = digest
 
-    try:
-        scan.size, source = store.size(path), pieces()
-        first = next(source, memoryview(b""))
-        scan.compressed = first[:2] == b"\x1f\x8b"
-        every = chain([first], source)
-        (_Foreign if columns is None else _Ours)(scan, shown, columns or {}, values).read(
-            gunzip(every) if scan.compressed else every
-        )
-        for _ in source:
-            pass
-        scan.checksum = digest.hexdigest()
-    except DataError as error:
-        scan.faults.append(Fault(shown, None, str(error)))
-    return scan
-
-
-class _Foreign:
-    """Groups members into samples as webdataset does, and checks those whose kind it knows."""
-
-    def __init__(self, scan: ShardScan, shown: str, columns: Columns, values: bool) -> None:
-        self.scan, self.shown, self.columns, self.values = scan, shown, columns, values
-        self.key: str | None = None
-        self._suffixes: dict[str, set[str]] = {}
-        self._member_hash: Any = None
-
-    def fault(self, problem: str, remedy: str, *, warning: bool = False) -> None:
-        self.scan.faults.append(Fault(self.shown, self.key, problem, remedy, warning))
-
-    def read(self, pieces: Any) -> None:
-        self.stream = Stream(pieces)
-        try:
-            for member in walk(self.stream):
-                if suffix := self._place(member):
-                    try:
-                        self.member(member, suffix)
-                    except (BrokenTarError, StoreError):
-                        raise
-                    except DataError as error:
-                        self.fault(f"{member.name} is broken: {error}", "Write the sample again.")
-            self.scan.whole = True
-        except BrokenTarError as error:
-            self.fault(str(error), RESTORE)
-
-    def _place(self, member: Member) -> str | None:
-        """Make the member's sample the current one. Returns its suffix, or None if it belongs to no sample."""
-        name, match = member.name, _NAME.fullmatch(member.name[-4096:])
-        if member.type == tarfile.DIRTYPE or re.match(r"__[^/]*__($|/)", name):
-            return None
-        if name.rpartition("/")[2].startswith("._"):
-            problem, remedy = f"{name} is a macOS resource file, which splits samples", "Pack with COPYFILE_DISABLE=1."
-            self.scan.faults.append(Fault(self.shown, None, problem, remedy))
-        elif member.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
-            problem, remedy = (
-                f"{name} is not a plain file, so readers skip it",
-                "Pack with --dereference --hard-dereference.",
-            )
-            self.scan.faults.append(Fault(self.shown, None, problem, remedy))
-        elif not match or not match[2]:
-            self.scan.faults.append(
-                Fault(self.shown, None, f"{name} has no key and extension, so readers skip it", "", True)
-            )
-        else:
-            key, suffix, last = match[1], match[2].lower(), self.key
-            self.key = key
-            if suffix in self._suffixes.get(key, ()):
-                self.fault(f"the key is repeated: {name} stands twice", "Give each sample its own key.")
-            elif key != last and key in self._suffixes:
-                self.fault(f"{name} lies apart from the rest of its sample, so readers see two samples", _REPACK)
-            self._suffixes.setdefault(key, set()).add(suffix)
-            if key != last:
-                sample = Sample(
-                    key=key, clip=key, start=0, stop=1, offset=member.header_offset, time="[]", tensors={}, meta={}
-                )
-                self.scan.samples.append(sample)
-            return suffix
-        return None
-
-    def member(self, member: Member, suffix: str) -> None:
-        self._member_hash, extension = xxhash.xxh3_64(), suffix.rpartition(".")[2]
-        self.scan.samples[-1].tensors[suffix] = Stored(suffix, member.offset, member.size)
-        if extension == "safetensors":
-            for name, (kind, _) in read_header(self.take, member.size).tensors.items():
-                self.tensor(f"{suffix}:{name}", kind)
-        elif extension == "npy":
-            self._npy(member, suffix)
-        elif extension in ("gz", "npz", *JSON_EXTENSIONS) and member.size <= MAX_UNZIPPED_BYTES:
-            self._decode(member, suffix)
-        elif extension in AUDIO_EXTENSIONS and self.values and member.size <= MAX_UNZIPPED_BYTES:
-            self.audio(member, self.take(member.size))
-        self.checksum(member.offset + member.size - self.stream.position)
-        self.scan.samples[-1].tensors[suffix] = Stored(
-            suffix, member.offset, member.size, self._member_hash.intdigest()
-        )
+    @property
+    def position(self) -> int:
+        return self._stream.position
 
     def take(self, size: int) -> bytes:
-        data = self.stream.read(size)
-        if self._member_hash:
-            self._member_hash.update(data)
+        data = self._stream.read(size)
+        if self._digest is not None:
+            self._digest.update(data)
         return data
 
     def checksum(self, size: int) -> int:
-        digest = self._member_hash or xxhash.xxh3_64()
-        for view in self.stream.views(size):
-            digest.update(view)
-        return int(digest.intdigest())
+        """Of the next `size` bytes."""
+        if self._digest is None:
+            return self._stream.checksum(size)
+        own = xxhash.xxh3_64()
+        for view in self._stream.views(size):
+            own.update(view)
+            self._digest.update(view)
+        return own.intdigest()
 
-    def _decode(self, member: Member, suffix: str) -> None:
-        """As the loader will."""
-        data, name = unzipped(self.take(member.size), f".{suffix}")
-        extension = name.rpartition(".")[2]
-        if extension == "safetensors":
-            read_header(io.BytesIO(data).read, len(data))
-        elif member_value(data, extension) is data and extension in ("npy", "npz"):
-            self._warn_of_pickle(member)
 
-    def _warn_of_pickle(self, member: Member) -> None:
-        self.fault(f"{member.name} holds pickled objects, and so stays bytes", "Save plain arrays.", warning=True)
+class Scanner(ABC):
+    """Groups one tar's members into samples, as webdataset does. A subclass reads each member.
 
-    def audio(self, member: Member, data: bytes) -> None:
-        if not can_decode_audio():
-            self.scan.faults.append(
-                Fault(None, None, "audio was not decoded", missing_extra("soundfile", "audio"), True)
+    `shown` is the tar's name in faults. With `values`, it also looks for NaN and the like.
+    """
+
+    def __init__(self, shown: str, *, values: bool = False) -> None:
+        self.scan = ShardScan()
+        self.shown = shown
+        self.values = values
+        self.key: str | None = None
+        self._suffixes: dict[str, set[str]] = {}
+
+    @abstractmethod
+    def read_member(self, stream: Stream, member: Member, suffix: str, sample: Sample) -> None:
+        """Note the member in its sample. Raises a DataError if it is broken."""
+
+    def finish_sample(self, sample: Sample) -> None:  # noqa: B027
+        """It has all of its members."""
+
+    def read(self, store: Store, path: str) -> ShardScan:
+        scan, digest = self.scan, xxhash.xxh3_64()
+        try:
+            scan.size = store.size(path)
+            pieces = hashed_pieces(store, path, scan.size, digest)
+            first = next(pieces, memoryview(b""))
+            scan.compressed = first[:2] == b"\x1f\x8b"
+            every_piece = chain([first], pieces)
+            self._read_members(gunzip(every_piece) if scan.compressed else every_piece)
+            for _ in pieces:  # those after a fault count for the checksum too
+                pass
+            scan.checksum = digest.hexdigest()
+        except DataError as error:
+            scan.faults.append(Fault(self.shown, None, str(error)))
+        return scan
+
+    def _read_members(self, pieces: Iterable[memoryview]) -> None:
+        stream = Stream(pieces)
+        try:
+            for member in walk(stream):
+                if suffix := self._place(member):
+                    self._try_member(stream, member, suffix)
+            self.scan.whole = True
+        except BrokenTarError as error:
+            self.fault(str(error), RESTORE)
+        for sample in self.scan.samples:
+            self.key = sample.key
+            self.finish_sample(sample)
+
+    def _try_member(self, stream: Stream, member: Member, suffix: str) -> None:
+        try:
+            self.read_member(stream, member, suffix, self.scan.samples[-1])
+        except (BrokenTarError, StoreError):
+            raise
+        except DataError as error:
+            self.fault(f"{member.name} is broken: {error}", "Write the sample again.")
+
+    def fault(self, problem: str, remedy: str, *, warning: bool = False) -> None:
+        """In the sample at hand."""
+        self.scan.faults.append(Fault(self.shown, self.key, problem, remedy, warning))
+
+    def _stray(self, problem: str, remedy: str, *, warning: bool = False) -> None:
+        self.scan.faults.append(Fault(self.shown, None, problem, remedy, warning))
+
+    def _place(self, member: Member) -> str | None:
+        """Make the member's sample the one at hand. Returns its suffix, or None if it belongs to no sample."""
+        name = member.name
+        if member.type == tarfile.DIRTYPE or _SKIPPED_BY_READERS.match(name):
+            return None
+        match = _NAME.fullmatch(name[-4096:])
+        if name.rpartition("/")[2].startswith("._"):
+            self._stray(f"{name} is a macOS resource file, which splits samples", "Pack with COPYFILE_DISABLE=1.")
+        elif member.type not in _PLAIN_FILES:
+            remedy = "Pack with --dereference --hard-dereference."
+            self._stray(f"{name} is not a plain file, so readers skip it", remedy)
+        elif not match or not match[2]:
+            self._stray(f"{name} has no key and extension, so readers skip it", "", warning=True)
+        else:
+            suffix = match[2].lower()
+            self._join_sample(member, match[1], suffix)
+            return suffix
+        return None
+
+    def _join_sample(self, member: Member, key: str, suffix: str) -> None:
+        begins_sample = key != self.key
+        self.key = key
+        if suffix in self._suffixes.get(key, ()):
+            self.fault(f"the key is repeated: {member.name} stands twice", "Give each sample its own key.")
+        elif begins_sample and key in self._suffixes:
+            self.fault(
+                f"{member.name} lies apart from the rest of its sample, so readers see two samples",
+                "Pack the tar again, with each sample's members together.",
             )
-        elif problem := audio_problem(data):
-            self.bad_value(AUDIO, f"{member.name} {problem}")
+        self._suffixes.setdefault(key, set()).add(suffix)
+        if begins_sample:
+            offset = member.header_offset
+            sample = Sample(key=key, clip=key, start=0, stop=1, offset=offset, time="[]", tensors={}, meta={})
+            self.scan.samples.append(sample)
 
-    def bad_value(self, tensor: str, problem: str, *, warning: bool = False) -> None:
-        fault = Fault(self.shown, self.key, problem, "Encode the clip again, or use shardify drop.", warning)
-        self.scan.faults.append(fault)
-        self.scan.bad_values[fault] = tensor
-
-    def tensor(self, name: str, kind: TensorType, time_axis: int | None = None) -> int:
+    def read_tensor(self, payload: Payload, name: str, tensor_type: TensorType, time_axis: int | None = None) -> int:
         """Read the tensor that comes next, and return its checksum."""
-        shape = tuple(-1 if axis == time_axis else size for axis, size in enumerate(kind.shape))
-        self.scan.census.add(name, TensorType(kind.dtype, shape), self.shown, self.key or "")
+        shape = tuple(-1 if axis == time_axis else size for axis, size in enumerate(tensor_type.shape))
+        self.scan.census.add(name, TensorType(tensor_type.dtype, shape), self.shown, self.key or "")
+        size = tensor_type.size
         if not self.values:
-            return self.checksum(kind.size)
-        check, digest = ValueCheck(kind.dtype), xxhash.xxh3_64()
-        for done in range(0, kind.size, PIECE):
-            data = self.take(min(PIECE, kind.size - done))
+            return payload.checksum(size)
+        check, digest = ValueCheck(tensor_type.dtype), xxhash.xxh3_64()
+        for done in range(0, size, PIECE):
+            data = payload.take(min(PIECE, size - done))
             check.add(data)
             digest.update(data)
         if problem := check.problem():
             # Masks and labels are often all zero for good reason.
-            self.bad_value(name, f"{name} {problem}", warning=not check.is_float)
+            self._bad_value(name, f"{name} {problem}", warning=not check.is_float)
         return digest.intdigest()
 
-    def _npy(self, member: Member, suffix: str) -> None:
-        start = self.take(min(member.size, 10))
-        start += self.take(min(member.size - len(start), 2 * (start[6:7] != b"\x01")))
-        length = int.from_bytes(start[8:], "little")
-        if not start.startswith(b"\x93NUMPY") or length > min(member.size - len(start), 10_000):
-            raise DataError("it has no usable npy header")
-        parse = np.lib.format.read_array_header_1_0 if start[6] == 1 else np.lib.format.read_array_header_2_0
-        text = io.BytesIO(start[8:] + self.take(length))
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                shape, _, dtype = parse(text)
-        except Exception:  # NumPy passes on whatever its tokenizer and parser raise
-            raise DataError("its npy header is damaged") from None
-        left = member.size - len(start) - length
-        if dtype.hasobject:
-            self._warn_of_pickle(member)
-        elif not is_shape(shape) or math.prod(shape) * dtype.itemsize != left:
-            raise DataError(f"it has {left:,} bytes of data, which do not fit shape {list(shape)} of {dtype}")
-        elif dtype.name in DTYPES_BY_NAME and dtype.byteorder != ">":
-            self.tensor(suffix, TensorType(DTYPES_BY_NAME[dtype.name], shape))
+    def check_audio(self, member: Member, data: bytes) -> None:
+        if not can_decode_audio():
+            remedy = missing_extra("soundfile", "audio")
+            self.scan.faults.append(Fault(None, None, "audio was not decoded", remedy, warning=True))
+        elif problem := audio_problem(data):
+            self._bad_value(AUDIO, f"{member.name} {problem}")
+
+    def _bad_value(self, tensor: str, problem: str, *, warning: bool = False) -> None:
+        self.fault(problem, "Encode the clip again, or use shardify drop.", warning=warning)
+        self.scan.bad_values[self.scan.faults[-1]] = tensor
 
 
-class _Ours(_Foreign):
-    """Reads samples into the rows that the index should have."""
-
-    def member(self, member: Member, suffix: str) -> None:
-        sample = self.scan.samples[-1]
-        if (
-            (suffix == "json") != (member.header_offset == sample.offset)
-            or member.size > MAX_JSON_BYTES
-            and suffix == "json"
-        ):
-            raise DataError("a sample is its JSON, then its tensors or its audio")
-        if suffix == "json":
-            self._time_axes: dict[str, int] = {}
-            self._describe(sample, parse_json(self.take(member.size)))
-        elif suffix in AUDIO_EXTENSIONS and self.values:
-            data = self.take(member.size)
-            sample.tensors[AUDIO] = Stored(suffix, member.offset, member.size, xxhash.xxh3_64_intdigest(data))
-            self.audio(member, data)
-        elif suffix in AUDIO_EXTENSIONS:
-            sample.tensors[AUDIO] = Stored(suffix, member.offset, member.size, self.checksum(member.size))
-        else:
-            for name, (kind, offset) in read_header(self.take, member.size).tensors.items():
-                checksum = self.tensor(name, kind, getattr(self, "_time_axes", {}).get(name))
-                sample.tensors[name] = Stored(str(kind), member.offset + offset, kind.size, checksum)
-
-    def _describe(self, sample: Sample, about: Any) -> None:
-        match about:
-            case {"clip": str(clip), "start": int(start), "stop": int(stop), "time": time, "meta": dict(meta)}:
-                if (split_key(sample.key) or ())[1:] != (start, stop):
-                    raise DataError(f"its span, {start}-{stop}, is not the one in its key")
-            case _:
-                raise DataError("it lacks clip, start, stop, time or meta")
-        axes, absent = time_from_json(time), about.get("absent", [])
-        if not isinstance(absent, list) or not all(isinstance(name, str) for name in absent):
-            raise DataError("absent must be a list of names")
-        self._time_axes = {each.name: each.axis for each in axes}
-        sample.clip, sample.start, sample.stop, sample.time = plain(clip), start, stop, time_to_text(axes)
-        sample.meta = from_json(meta, about.get("nonfinite", []), self.columns)
-        sample.tensors = dict.fromkeys([] if start else absent, Stored(ABSENT))
+def hashed_pieces(store: Store, path: str, size: int, digest: xxhash.xxh3_64) -> Iterator[memoryview]:
+    """A file from front to back. Each piece is given to `digest`, and is good until the next is asked for."""
+    for piece in store.pieces(path, size, PIECE):
+        digest.update(piece)
+        yield piece
