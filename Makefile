@@ -28,7 +28,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 
 bench: .venv-peers/.ready
-	.venv-peers/bin/python -m benchmarks.compare $(ARGS)
+	.venv-peers/bin/python -m benchmarks.headline $(ARGS)
 
 bench-gpu: .venv-peers/.ready
 	.venv-peers/bin/python -m benchmarks.gpu $(ARGS)

@@ -53,8 +53,9 @@ class Child:
             output.append(line)
         raise SystemExit(f"{self.job} failed:\n{''.join(output[-25:])}")
 
-    def ask(self, question: str) -> Figures:
-        print(question, file=self.process.stdin, flush=True)
+    def ask(self, question: str, workers: int | None = None) -> Figures:
+        """Without `workers`, the job's number counts."""
+        print(json.dumps([question, workers]), file=self.process.stdin, flush=True)
         return self.answer()
 
     def memory(self) -> float:

@@ -1,4 +1,4 @@
-"""Every reader on every workload, side by side. `make bench` runs it with the peers installed.
+"""Every reader on every workload, under every condition. `make bench ARGS=--all` runs it with the peers installed.
 
 Readers take turns, a round at a time, so that a machine's slow minutes fall on all of them alike.
 """
@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.children import Figures, started
 from benchmarks.measure import evict
 from benchmarks.readers import READERS
-from benchmarks.report import chart, tables
+from benchmarks.report import tables
 from benchmarks.servers import delayed, s3_client, s3_server
 from benchmarks.workloads import WORKLOADS, make_source
 
@@ -74,13 +74,13 @@ def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) 
         evict(folder)
         remote += [job | {"workers": workers, "location": f"s3://bench/{prefix}"} for workers in (0, 2)]
     os.sync()
-    with delayed(endpoint, 0.05) as (address, received):
+    with delayed(endpoint, 0.05) as (address, traffic):
         for condition in conditions:
             for job in remote * rounds:
-                before = received.value
+                traffic.take()
                 with started(job, endpoint if condition == "s3" else address) as child:
                     figures = child.ask("remote")
-                fetched = (received.value - before) / len(WORKLOADS[job["workload"]](Path(job["root"])))
+                fetched = traffic.take()[0] / len(WORKLOADS[job["workload"]](Path(job["root"])))
                 yield job, condition, figures | ({"fetched": fetched} if fetched else {})
     for key in keys:
         client.delete_object(Bucket="bench", Key=key)
@@ -112,7 +112,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="rounds for each figure; twice as many for warm ones")
     parser.add_argument("--folder", type=Path, help="keep the data here, and use what is already there")
     parser.add_argument("--json", type=Path, help="write every measurement here")
-    parser.add_argument("--chart", type=Path, help="write a chart here")
     options, found = parser.parse_args(), {}
     with ExitStack() as stack:
         top, endpoint = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory())), ""
@@ -141,8 +140,6 @@ def main() -> None:
     results = list(found.values())
     if options.json:
         options.json.write_text(json.dumps(results))
-    if options.chart:
-        chart(results, options.chart)
     print(tables(results))
 
 

@@ -30,6 +30,7 @@ _IMPORTS = {
     "energon": ["megatron.energon"],
     "spdl": ["spdl.io", "spdl.pipeline"],
     "lance": ["lance"],
+    "grain": ["grain.python"],
 }
 _IMPORTS |= dict.fromkeys(("litdata", "litdata-windows"), ["litdata"])
 _IMPORTS |= dict.fromkeys(("ours", "ours-stock"), ["wds_tools.converting.run", "wds_tools.storage.s3"])
@@ -40,7 +41,8 @@ def touch(batch: dict[str, Any]) -> int:
     size = 0
     for value in batch.values():
         if getattr(value, "nbytes", 0) >= 4096:
-            data = value if isinstance(value, np.ndarray) else value.reshape(-1).view(torch.uint8).numpy()
+            flat = value.reshape(-1)
+            data = flat.view(np.uint8) if isinstance(flat, np.ndarray) else flat.view(torch.uint8).numpy()
             data[::4096].max()
             size += value.nbytes
     return size
@@ -111,6 +113,22 @@ class Subject:
         os.sync()
         seconds, stored = time.perf_counter() - started, size_of(self._folder) / len(self._case.workload)
         return {"seconds": seconds, "unsynced": returned - started, "stored": stored}
+
+    def store(self) -> Figures:
+        """`write`, untimed."""
+        self._reader.write(self._case.workload, self._folder)
+        return {}
+
+    def heat(self) -> Figures:
+        """A quick look at the rate, after the first batches. It leaves out what starting an epoch costs."""
+        read_through(self._folder)
+        batches = chain.from_iterable(repeat(self._loader))
+        for batch in islice(batches, 3):  # by then every worker has started
+            touch(batch)
+        started, size = time.perf_counter(), 0
+        while time.perf_counter() - started < PASS_SECONDS:
+            size += touch(next(batches))
+        return {"rate": size / (time.perf_counter() - started) / 1e6}
 
     def warm(self) -> Figures:
         """Whole epochs, for a second or more."""
@@ -210,10 +228,12 @@ def serve(job: dict[str, Any]) -> None:
     if job["reader"] in ("mosaic", "energon"):
         drop_connections_at_fork()
     with tempfile.TemporaryDirectory(dir=job["root"], ignore_cleanup_errors=True) as scratch:
-        subject = Subject(job, Path(scratch))
+        subjects: dict[int | None, Subject] = {}
         print("\nRESULT {}", flush=True)
-        for question in sys.stdin:
-            print(f"\nRESULT {json.dumps(getattr(subject, question.strip())())}", flush=True)
+        for question, workers in map(json.loads, sys.stdin):
+            if workers not in subjects:
+                subjects[workers] = Subject(job if workers is None else job | {"workers": workers}, Path(scratch))
+            print(f"\nRESULT {json.dumps(getattr(subjects[workers], question)())}", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _WINDOW = loaders.Windows(4)
 _WHOLE = loaders.Windows(patch=(1, 2, 2))
 ORDERS: dict[str, dict[str, Any]] = {
     "plain": {"recipe": _WINDOW, "batch_size": 1},
+    "blocks": {"recipe": _WINDOW, "batch_size": 1, "shuffle": "blocks"},
     "buckets": {"recipe": _WINDOW, "bucket": True},
     "a size for each bucket": {"recipe": _WINDOW, "bucket": True, "batch_size": lambda shape: 256 // shape[-1]},
     "token budget": {"recipe": _WHOLE, "bucket": True, "max_tokens": 8192},

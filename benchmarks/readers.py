@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import queue
 import random
@@ -21,7 +22,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset
 
 import loaders
-from benchmarks.workloads import Blocks, Record, Small, Workload
+from benchmarks.workloads import Blocks, Record, Small, Workload, as_bits
 
 SHARD_BYTES = 64 << 20  # the peers' usual size; ours keeps its default
 
@@ -56,6 +57,16 @@ class Case:
 
 def _records(workload: Workload) -> Iterator[Record]:
     return map(workload.record, range(len(workload)))
+
+
+class _Epochs:
+    """An endless stream of batches, an epoch's worth at a time."""
+
+    def __init__(self, endless: Iterator[Any], workload: Workload) -> None:
+        self._endless, self._steps = endless, len(workload) // workload.batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self._endless, self._steps)
 
 
 class Reader:
@@ -305,13 +316,7 @@ class Energon(Reader):
             task_encoder=Encoder(),
             worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=case.workers),
         )
-        endless = iter(energon.get_loader(dataset))
-
-        class Epochs:
-            def __iter__(self) -> Iterator[Any]:
-                return islice(endless, len(case.workload) // case.workload.batch_size)
-
-        return Epochs()
+        return _Epochs(iter(energon.get_loader(dataset)), case.workload)
 
 
 def _as_arrays(record: Record) -> dict[str, np.ndarray]:
@@ -413,6 +418,63 @@ class Lance(Reader):
         return DataLoader(rows, shuffle=True, multiprocessing_context=context, **case.batching)
 
 
+def _framed(record: Record) -> bytes:
+    """ArrayRecord holds bytes, so this is a short description of the arrays, and then their values."""
+    arrays = _as_arrays(record)
+    about = json.dumps([(name, array.dtype.str, array.shape) for name, array in arrays.items()]).encode()
+    about += b" " * (-len(about) % 8)
+    return b"".join([len(about).to_bytes(8, "little"), about, *(array.tobytes() for array in arrays.values())])
+
+
+def _unframed(data: bytes) -> Record:
+    offset = 8 + int.from_bytes(data[:8], "little")
+    record = {}
+    for name, dtype, shape in json.loads(data[8:offset]):
+        record[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        offset += record[name].nbytes
+    return record
+
+
+class _GrainBatches:
+    """Reads a batch's records in one call. Grain hands NumPy arrays over in shared memory, so it gives those."""
+
+    def __init__(self, source: Any, workload: Workload) -> None:
+        self._source, self._workload = source, workload
+
+    def __call__(self, numbers: np.ndarray) -> Record:
+        batch = self._workload.finish(list(map(_unframed, self._source.__getitems__(numbers.tolist()))))
+        return {name: as_bits(tensor) for name, tensor in batch.items()}
+
+
+class Grain(Reader):
+    """Without workers it reads on a thread for each core."""
+
+    reads_stores = False
+
+    def write(self, workload: Workload, folder: Path) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        folder.mkdir()
+        writer = ArrayRecordWriter(str(folder / "all.array_record"), "group_size:1,uncompressed")
+        for record in _records(workload):
+            writer.write(_framed(record))
+        writer.close()
+
+    def load(self, case: Case) -> Iterable[Any]:
+        import grain
+        from absl import flags
+
+        flags.FLAGS.mark_as_parsed()
+        source = grain.sources.ArrayRecordDataSource([f"{case.location}/all.array_record"])
+        numbers = grain.MapDataset.range(len(source)).shuffle(seed=0).repeat().batch(case.workload.batch_size)
+        threads = 0 if case.workers else len(os.sched_getaffinity(0))
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        batches = numbers.map(_GrainBatches(source, case.workload)).to_iter_dataset(options)
+        if case.workers:
+            batches = batches.mp_prefetch(grain.MultiprocessingOptions(case.workers, per_worker_buffer_size=2))
+        return _Epochs(iter(batches), case.workload)
+
+
 PEERS: dict[str, Reader] = {
     "webdataset": WebDataset(),
     "mosaic": Mosaic(),
@@ -421,5 +483,6 @@ PEERS: dict[str, Reader] = {
     "energon": Energon(),
     "spdl": Spdl(),
     "lance": Lance(),
+    "grain": Grain(),
 }
 READERS = {"ours": Ours(), "ours-stock": OursStock(), "plain": Plain(), "ceiling": Ceiling(), "bare": Bare(), **PEERS}

@@ -1,6 +1,5 @@
-"""Measurements as Markdown tables and a chart."""
+"""Measurements as Markdown tables."""
 
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -21,9 +20,8 @@ class Table(NamedTuple):
 
 
 _REMOTE = ("s3", "s3+50ms")
-_BEST = Table("MB/s from a warm page cache, each reader at its best number of workers", ("warm",), "rate", 0, True)
 _TABLES = [
-    _BEST,
+    Table("MB/s from a warm page cache, each reader at its best number of workers", ("warm",), "rate", 0, True),
     Table("MB/s from a warm page cache", ("warm",), "rate", more_is_better=True, by_workers=True),
     Table("Seconds of processor time for each GB, without workers", ("warm",), "cpu", digits=2),
     Table("MB/s in a first epoch, from a cold disk and from S3", ("cold", *_REMOTE), "rate", more_is_better=True),
@@ -80,21 +78,3 @@ def _markdown(table: Table, rows: dict[str, Row]) -> str:
 
 def tables(results: Results) -> str:
     return "\n\n".join(_markdown(table, rows) for table in _TABLES if (rows := _rows(table, results)))
-
-
-def chart(results: Results, path: Path) -> None:
-    from matplotlib import pyplot
-
-    rows = _rows(_BEST, results)
-    figure, grid = pyplot.subplots(1, len(rows), figsize=(2.9 * len(rows), 3), squeeze=False, layout="constrained")
-    for (workload, row), axes in zip(rows.items(), grid[0], strict=True):
-        rates = {reader: median(rounds) / 1000 for reader, rounds in row.items() if reader in ("ours", "plain", *PEERS)}
-        readers = sorted(rates, key=rates.__getitem__)
-        names = [reader.replace("ours", "wds-tools") for reader in readers]
-        colours = ["#d95f02" if reader == "ours" else "#9aa5b1" for reader in readers]
-        bars = axes.barh(names, [rates[reader] for reader in readers], color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=2)
-        axes.set(title=workload, xticks=[], xmargin=0.25)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("GB/s of finished batches from a warm page cache, each reader at its best number of workers")
-    figure.savefig(path, dpi=100)

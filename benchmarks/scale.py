@@ -85,7 +85,7 @@ def latency(root: Path) -> Iterator[str]:
             quick, slow = np.median(epochs, axis=0)
             yield f"{workers} workers: {quick:,.0f} MB/s, and with 50 ms a request {slow:,.0f}: {slow / quick:.0%}"
         used = sum(each.nbytes for number in range(len(workload)) for each in workload[number].values())
-        yield f"fetched {far[1].value / (2 * 7 * used):.4f}x the tensors' bytes"
+        yield f"fetched {far[1].take()[0] / (2 * 7 * used):.4f}x the tensors' bytes"
 
 
 def profile(root: Path) -> Iterator[str]:

@@ -80,11 +80,32 @@ def s3_server() -> Iterator[str]:
             server.wait()
 
 
-def relay_forever(listener: socket.socket, port: int, seconds: float, received: Any) -> None:
+class Traffic:
+    """What a relay has passed on. It is shared with the relay's process."""
+
+    def __init__(self) -> None:
+        self._counts = multiprocessing.get_context("fork").Array("q", 2)
+
+    def add(self, size: int, requests: int) -> None:
+        with self._counts.get_lock():
+            self._counts[0] += size
+            self._counts[1] += requests
+
+    def take(self) -> tuple[int, int]:
+        """The bytes sent back, and the read requests, since the last call."""
+        with self._counts.get_lock():
+            size, requests = self._counts
+            self._counts[:] = 0, 0
+        return size, requests
+
+
+def relay_forever(listener: socket.socket, port: int, seconds: float, traffic: Traffic) -> None:
     def requests(client: socket.socket, server: socket.socket) -> None:
         with suppress(OSError):
             while data := client.recv(1 << 20):
-                time.sleep(seconds if data.startswith((b"GET ", b"HEAD ")) else 0)
+                if data.startswith((b"GET ", b"HEAD ")):
+                    traffic.add(0, 1)
+                    time.sleep(seconds)
                 server.sendall(data)
         with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
@@ -93,8 +114,7 @@ def relay_forever(listener: socket.socket, port: int, seconds: float, received: 
         buffer = memoryview(bytearray(1 << 20))
         with client, server, suppress(OSError):
             while size := server.recv_into(buffer):
-                with received.get_lock():
-                    received.value += size
+                traffic.add(size, 0)
                 client.sendall(buffer[:size])
             client.shutdown(socket.SHUT_RDWR)
 
@@ -106,17 +126,17 @@ def relay_forever(listener: socket.socket, port: int, seconds: float, received: 
 
 
 @contextmanager
-def delayed(endpoint: str, seconds: float) -> Iterator[tuple[str, Any]]:
-    """An endpoint that holds each read request back, and a counter of the bytes that it has sent back."""
+def delayed(endpoint: str, seconds: float) -> Iterator[tuple[str, Traffic]]:
+    """An endpoint that holds each read request back, and what it has passed on."""
     context = multiprocessing.get_context("fork")
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-        received = context.Value("q", 0)
+        traffic = Traffic()
         relay = context.Process(
-            target=relay_forever, args=(listener, int(endpoint.rpartition(":")[2]), seconds, received)
+            target=relay_forever, args=(listener, int(endpoint.rpartition(":")[2]), seconds, traffic)
         )
         relay.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", received
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", traffic
         finally:
             relay.kill()
             relay.join()

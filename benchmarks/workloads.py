@@ -23,7 +23,7 @@ def _noise(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.randn(shape).to(dtype)
 
 
-def _bits(tensor: torch.Tensor) -> np.ndarray:
+def as_bits(tensor: torch.Tensor) -> np.ndarray:
     """NumPy has no bfloat16, so peers store its bits as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
 
@@ -111,7 +111,7 @@ class Small(Workload):
         return {"latent": self._files[part][row]}
 
     def record(self, number: int) -> Record:
-        return {"latent": _bits(self[number]["latent"])}
+        return {"latent": as_bits(self[number]["latent"])}
 
     def finish(self, records: list[Record]) -> Record:
         return {"latent": _stacked([record["latent"] for record in records])}
@@ -153,7 +153,7 @@ class Blocks(Workload):
 
     def record(self, number: int) -> Record:
         record = self._row(number, slice(None))
-        return record | {"latents": _bits(record["latents"])}
+        return record | {"latents": as_bits(record["latents"])}
 
     def finish(self, records: list[Record]) -> Record:
         self._embeds = self._embeds or load_file(self.options["text_embeds"])  # peers keep this table in memory
@@ -172,7 +172,7 @@ class Rows(Workload):
             row: Record = {"id": str(number), "caption": f"caption {number}"}
             text = _noise(64 + number * 37 % 320, 4096, dtype=torch.bfloat16)
             for name, tensor in (("vae_latent", _noise(16, 21, 60, 104)), ("text_embedding", text)):
-                row |= {f"{name}_bytes": _bits(tensor).tobytes(), f"{name}_shape": list(tensor.shape)}
+                row |= {f"{name}_bytes": as_bits(tensor).tobytes(), f"{name}_shape": list(tensor.shape)}
                 row[f"{name}_dtype"] = str(tensor.dtype)
             pq.write_table(pa.Table.from_pylist([row]), self.source / f"{number:04d}.parquet", compression="zstd")
 
@@ -223,7 +223,7 @@ class Spans(Workload):
         return self.example(clip, j, random.randrange(0, max(j, 1), 3))
 
     def record(self, number: int) -> Record:
-        return {name: _bits(tensor) for name, tensor in self[number].items()}
+        return {name: as_bits(tensor) for name, tensor in self[number].items()}
 
     def finish(self, records: list[Record]) -> Record:
         batch = {name: _stacked([each[name] for each in records]) for name in ("x", "ref", "anchor", "audio", "tags")}

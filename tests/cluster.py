@@ -16,7 +16,7 @@ from pathlib import Path
 
 from judges import eventually
 
-from benchmarks.servers import free_port, relay_forever, s3_environment
+from benchmarks.servers import Traffic, free_port, relay_forever, s3_environment
 
 UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 RAY_SETTINGS = {
@@ -120,7 +120,7 @@ class Cluster(ExitStack):
         _, (fd,), _, _ = socket.recv_fds(channel, 1, 1)
         context = multiprocessing.get_context("fork")
         with socket.socket(fileno=fd) as listener:
-            relay = context.Process(target=relay_forever, args=(listener, store_port, 0, context.Value("q", 0)))
+            relay = context.Process(target=relay_forever, args=(listener, store_port, 0, Traffic()))
             relay.start()
         self.callback(relay.join)
         self.callback(relay.kill)

@@ -1,0 +1,144 @@
+"""The headline table: warm rates, with each reader at its best. `make bench` runs it; `--all` runs compare.py instead.
+
+Every reader first has a short heat with each number of workers. Ours, the plain reader and the fastest peers then take
+turns at whole epochs. A ratio is taken within each round, so that a machine's slow seconds fall on both of its sides.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median, quantiles
+
+from benchmarks import compare
+from benchmarks.children import Child, started
+from benchmarks.readers import PEERS
+from benchmarks.workloads import WORKLOADS, make_source
+
+HEADLINE = ("small", "blocks", "rows", "spans")
+WORKERS = (0, 2)
+PEERS_IN_FINAL = 2
+CLOSE_ENOUGH = 0.75  # of a reader's better heat, for its other number of workers to be in the final too
+
+
+@dataclass
+class Entrant:
+    reader: str
+    child: Child
+    leave: ExitStack  # ends its process, and deletes its files
+    heats: dict[int, float]  # MB/s by workers
+    finals: dict[int, list[float]] = field(default_factory=dict)
+
+    @property
+    def best_heat(self) -> float:
+        return max(self.heats.values())
+
+    @property
+    def best_workers(self) -> int:
+        return max(self.finals, key=lambda workers: median(self.finals[workers]))
+
+    @property
+    def rounds(self) -> list[float]:
+        return self.finals[self.best_workers]
+
+
+def _heat(job: compare.Job, stack: ExitStack) -> Entrant:
+    leave = stack.enter_context(ExitStack())
+    if job["reader"] != "plain":
+        leave.callback(shutil.rmtree, compare.folder_of(job), ignore_errors=True)
+    child = leave.enter_context(started(job))
+    if job["reader"] != "plain":
+        child.ask("store")
+    heats = {workers: child.ask("heat", workers)["rate"] for workers in WORKERS}
+    print(time.strftime("%X"), job["workload"], job["reader"], *map(round, heats.values()), file=sys.stderr)
+    return Entrant(job["reader"], child, leave, heats)
+
+
+def _race(root: Path, readers: list[str], rounds: int) -> list[Entrant]:
+    entrants: list[Entrant] = []
+    with ExitStack() as stack:
+        for job in compare.jobs_for(root, readers):
+            entrants.append(_heat(job, stack))
+            peers = sorted((each for each in entrants if each.reader in PEERS), key=lambda each: -each.best_heat)
+            for beaten in peers[PEERS_IN_FINAL:]:
+                beaten.leave.close()
+        os.sync()
+        finalists = [each for each in entrants if each.reader not in PEERS] + peers[:PEERS_IN_FINAL]
+        for entrant in finalists:
+            close = [workers for workers, rate in entrant.heats.items() if rate >= CLOSE_ENOUGH * entrant.best_heat]
+            entrant.finals = {workers: [] for workers in close}
+        for number in range(rounds):
+            for entrant in finalists:
+                for workers, rates in entrant.finals.items():
+                    rates.append(entrant.child.ask("warm", workers)["rate"])
+            if number == 1:  # by now it is plain enough which number of workers is better
+                for entrant in finalists:
+                    entrant.finals = {entrant.best_workers: entrant.rounds}
+    return entrants
+
+
+def _ratio(ours: Entrant, other: Entrant) -> str:
+    """The median over the rounds, and the range of their middle half."""
+    low, middle, high = quantiles([one / two for one, two in zip(ours.rounds, other.rounds, strict=True)], n=4)
+    return f"{middle:.1f}× ({low:.1f} to {high:.1f})"
+
+
+def _headline_row(workload: str, entrants: list[Entrant]) -> str:
+    finalists = {each.reader: each for each in entrants if each.finals}
+    ours, plain = finalists.pop("ours"), finalists.pop("plain")
+    peer = max(finalists.values(), key=lambda each: median(each.rounds))
+    rate = f"{median(ours.rounds) / 1000:.1f}"
+    return f"| {workload} | {rate} | {peer.reader} | {_ratio(ours, peer)} | {_ratio(ours, plain)} |"
+
+
+def _tables(races: dict[str, list[Entrant]]) -> str:
+    lines = ["| workload | ours, GB/s | the fastest peer | against that peer | against the plain reader |"]
+    lines += ["|---|--:|---|--:|--:|", *(_headline_row(workload, entrants) for workload, entrants in races.items())]
+    lines += [
+        "",
+        f"| MB/s in the heats, with 0 / 2 workers | {' | '.join(races)} |",
+        "|---" + "|--:" * len(races) + "|",
+    ]
+    cells: dict[str, dict[str, str]] = {}
+    for workload, entrants in races.items():
+        for each in entrants:
+            cells.setdefault(each.reader, {})[workload] = " / ".join(f"{rate:,.0f}" for rate in each.heats.values())
+    for reader, row in cells.items():
+        lines.append(f"| {reader} | {' | '.join(row.get(workload, '') for workload in races)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    if "--all" in sys.argv:
+        sys.argv.remove("--all")
+        compare.main()
+        return
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=HEADLINE)
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=11, help="of the final (default: 11)")
+    parser.add_argument("--json", type=Path, help="write every round here")
+    options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("a spread needs two rounds or more")
+    began, races = time.monotonic(), {}
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            root = Path(folder, workload)
+            make_source(WORKLOADS[workload](root), root)
+            races[workload] = _race(root, ["ours", "plain", *options.peers], options.rounds)
+    if options.json:
+        rounds = {name: {each.reader: each.finals for each in entrants} for name, entrants in races.items()}
+        options.json.write_text(json.dumps(rounds))
+    print(_tables(races))
+    print(f"\nThis took {(time.monotonic() - began) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    main()
