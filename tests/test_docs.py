@@ -8,6 +8,7 @@ import sys
 import types
 
 import builders
+import numpy as np
 import pytest
 import torch
 import trainer_caches
@@ -17,7 +18,7 @@ from judges import REPOSITORY, run
 import loaders
 import wds_tools
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 WITH_SNIPPETS = [page for page in PAGES if re.search(r"^```(sh|python)$", page.read_text("utf-8"), re.M)]
 WITH_SNIPPETS.remove(REPOSITORY / "docs/frameworks.md")  # test_framework_snippets.py runs those
 
@@ -41,7 +42,8 @@ def files(tmp_path_factory):
     (root / "tars").mkdir()
     with wds.ShardWriter(f"{root}/tars/shard-%03d.tar", maxcount=3, verbose=0) as writer:
         for number in range(6):
-            writer.write({"__key__": f"s{number}", "json": {"n": number}})
+            sample = {"json": {"score": number / 6}, "txt": "a cat", "npy": np.zeros((2, 9, 4), np.float16)}
+            writer.write({"__key__": f"s{number}", "png": np.zeros((8, 8, 3), np.uint8), **sample})
     return root
 
 
@@ -74,7 +76,7 @@ def test_snippets_run(page, files, tmp_path, bucket, monkeypatch):
 
 @pytest.mark.integration
 def test_the_lines_for_other_readers_run(files, tmp_path, bucket, monkeypatch):
-    assert run_page(REPOSITORY / "docs/format.md", files, tmp_path, bucket, monkeypatch, heavy=True) == 3
+    assert run_page(REPOSITORY / "docs/format.md", files, tmp_path, bucket, monkeypatch, heavy=True) == 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -85,6 +87,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_errors_that_are_explained_exist():
+    page = (REPOSITORY / "docs/troubleshooting.md").read_text("utf-8")
+    explained = re.findall(r"^\| `([^`]*)` \|", page.partition("## What an error means")[2], re.M)
+    files = [*REPOSITORY.glob("wds_tools/**/*.py"), *REPOSITORY.glob("loaders/**/*.py")]
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert explained and not [message for message in explained if message not in source]
 
 
 def test_the_reference_has_every_public_name_and_flag():

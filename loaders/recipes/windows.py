@@ -25,7 +25,7 @@ from wds_tools.units import require_fraction, require_integer, some
 class Windows:
     """`length` steps of the main tensor, and the same stretch of time from the others. None takes whole clips.
 
-    docs/layouts.md explains the keywords.
+    docs/batching.md explains the keywords.
     """
 
     length: int | None = None
