@@ -9,14 +9,15 @@ demo: .venv/.base
 	$(BIN)/shardify demo
 
 test: .venv/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Ray, Accelerate, Lightning, wids and Hugging Face datasets, each the real thing.
+# Ray, Accelerate, Lightning, wids, Hugging Face datasets and Chromium, each the real thing.
 test-integrations: .venv/.integrations
-	$(BIN)/python -m pytest -m integration
+	$(BIN)/python -m pytest -m integration $(ARGS)
 
-test-wheel: .venv/.base
-	bash .ci/check-wheel
+# WITH is another Python, and VERSIONS another file of constraints.
+test-wheel: .venv/.test
+	bash .ci/check-wheel "$(WITH)" "$(VERSIONS)"
 
 # The kernel's tests, on a build that stops at any stray access or undefined behaviour, and at any warning.
 test-asan: .venv/.test

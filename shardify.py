@@ -90,7 +90,9 @@ def _editing(step: Callable[[Any, Options], None]) -> Callable[[Options], object
 
 
 def _add(change: Any, options: Options) -> None:
-    columns, tensors, on = options.pop("columns"), options.pop("tensors"), options.pop("on")
+    columns = options.pop("columns")
+    tensors = options.pop("tensors")
+    on = options.pop("on")
     if columns is not None:
         change.add_columns(columns, on=on or "clip", **options)
     elif on or options["encoding"]:

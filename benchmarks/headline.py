@@ -122,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=HEADLINE)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=11, help="of the final (default: 11)")
+    parser.add_argument("--rounds", type=int, default=9, help="of the final (default: 9)")
     parser.add_argument("--json", type=Path, help="write every round here")
     options = parser.parse_args()
     if options.rounds < 2:

@@ -466,7 +466,7 @@ class Grain(Reader):
 
         flags.FLAGS.mark_as_parsed()
         source = grain.sources.ArrayRecordDataSource([f"{case.location}/all.array_record"])
-        numbers = grain.MapDataset.range(len(source)).shuffle(seed=0).repeat().batch(case.workload.batch_size)
+        numbers = grain.MapDataset.range(len(source)).shuffle(seed=0).repeat(10**6).batch(case.workload.batch_size)
         threads = 0 if case.workers else len(os.sched_getaffinity(0))
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
         batches = numbers.map(_GrainBatches(source, case.workload)).to_iter_dataset(options)

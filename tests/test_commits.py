@@ -130,7 +130,7 @@ ON_S3 = [pytest.param(name, True, marks=SLOW) for name in ("writer, two ranks", 
 def test_a_killed_write_leaves_the_old_or_the_new_and_finishes_when_run_again(
     name, on_s3, inputs, tmp_path, request, monkeypatch
 ):
-    monkeypatch.setattr("wds_tools.editing.indexing.usable_cores", lambda: 1)
+    monkeypatch.setattr("wds_tools.processes.usable_cores", lambda: 1)
     prepare, action, may_refuse = WRITES[name]
     root = request.getfixturevalue("bucket") if on_s3 else tmp_path
     if prepare:

@@ -42,6 +42,7 @@ def examples_by_step(run, ranks):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.integration
 def test_a_killed_training_run_resumes_exactly(stream, tmp_path):
     def train(run, processes, *options):
         return torchrun(processes, "examples/train_flow.py", stream.dest, tmp_path / run, "--steps", 11, *options)

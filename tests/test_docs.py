@@ -28,7 +28,6 @@ def files(tmp_path_factory):
     """What the pages take for granted."""
     root = tmp_path_factory.mktemp("docs")
     run("demo", root)
-    shutil.copytree(root / "shards", root / "playground/shards")
     builders.rows(root).source.rename(root / "parquet_rows")
     wds_tools.convert(root / "parquet_rows", root / "rows", workers=1)
     builders.latent_table(root).source.rename(root / "bora")
@@ -36,6 +35,9 @@ def files(tmp_path_factory):
     builders.teacher(root)
     builders.audio(root)
     trainer_caches.musubi(root / "musubi_cache")
+    wds_tools.convert(root / "musubi_cache", root / "scored", workers=1)
+    clips = wds_tools.open_dataset(root / "scored").clips()["clip"].to_pylist()
+    (root / "scores.csv").write_text("clip,score\n" + "".join(f"{clip},{n / 4}\n" for n, clip in enumerate(clips)))
     trainer_caches.sd_scripts(root / "kohya_images")
     trainer_caches.ltx(root / "ltx_data")
     trainer_caches.save_torch(root / "diffsynth_cache/0/0.pth", ({"input_latents": torch.ones(1, 2)}, {}, {}))

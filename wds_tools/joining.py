@@ -29,7 +29,8 @@ def join_spans(samples: Iterable[RawSample]) -> Iterator[RawSample]:
     up in the dataset's index, if that lies beside the tars.
     """
     spans: list[RawSample] = []
-    stem, stop = "", 0
+    stem = ""
+    stop = 0
     for sample in samples:
         own_stem, start, own_stop = _span_of(sample)
         if not start and spans:

@@ -90,9 +90,12 @@ def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8
 
 def map_files(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, on threads from when it is seen to wait. Cached files are quicker without them."""
-    items, waited, worked = iter(items), 0.0, 0.0
+    items = iter(items)
+    waited = 0.0
+    worked = 0.0
     for item in items:
-        clock, processor = time.perf_counter(), time.thread_time()
+        clock = time.perf_counter()
+        processor = time.thread_time()
         result = function(item)
         worked += (processor := time.thread_time() - processor)
         waited += time.perf_counter() - clock - processor
@@ -106,7 +109,8 @@ def map_processes(
 ) -> Iterator[tuple[T, R]]:
     """Each item with its result, as they finish. No worker outlives an error, Ctrl-C or this process."""
     first = list(islice(items := iter(items), workers))
-    waiting, workers = chain(first, items), len(first)
+    waiting = chain(first, items)
+    workers = len(first)
     if workers <= 1 or multiprocessing.current_process().daemon:  # which may have no children
         yield from ((item, function(item)) for item in waiting)
         return

@@ -11,7 +11,11 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 def parse_size(size: int | str) -> int:
     """Bytes in `size`. 1MB is 1,000,000 and 1MiB is 1,048,576."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    count = int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""]) if match else 0
+    count = 0
+    if match:
+        number, prefix, is_binary = match.groups("")
+        base = 1024 if is_binary else 1000
+        count = int(float(number) * base ** _POWERS[prefix])
     if count <= 0:
         raise ValueError(f"{size!r} is not a size. Write it like 512MB, 2GiB or 1000000.")
     return count

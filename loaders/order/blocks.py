@@ -124,7 +124,8 @@ def _slice_around(
     `together` slices in a row count as one.
     """
     stretch = edges.searchsorted(numbers, "right") - 1
-    start, stop = edges[stretch], edges[stretch + 1]
+    start = edges[stretch]
+    stop = edges[stretch + 1]
     if together >= slices:
         return start, stop
     length = stop - start

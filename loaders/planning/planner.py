@@ -67,7 +67,8 @@ def _as_list(values: dict[Any, Any], flat_tensor: Any, shapes: list[Shape]) -> B
 
 def _masks(field: Field, stacking: Stacking) -> dict[str, torch.Tensor]:
     """The masks and the length that a field adds to its batch."""
-    shape, added = stacking.shape or (1,), {}
+    shape = stacking.shape or (1,)
+    added = {}
     if field.mask or field.length:
         axis = next(iter(field.pad_to), 0)
         added = mask_and_length(field, stacking.kept[:, axis], shape[axis])

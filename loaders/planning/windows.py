@@ -74,7 +74,9 @@ def find_windows(field: Field, rows: np.ndarray, first_samples: np.ndarray) -> W
     pairs, pair_of = distinct(list(zip(time_codes, types.codes[first_samples].tolist(), strict=True)))
     described = [_axis_and_pace(table.times.value(time).get(field.tensor), types.value(code)) for time, code in pairs]
     columns = np.array(described)[pair_of]
-    axis, pace, is_timed = columns[:, 0], columns[:, 1:4], columns[:, 4]
+    axis = columns[:, 0]
+    pace = columns[:, 1:4]
+    is_timed = columns[:, 4]
 
     stop = table.steps(rows)
     if field.stop is not None:

@@ -114,7 +114,8 @@ class BlockReader:
         return self._ring.offset_of(block.position) - block.start
 
     def _fill(self, block: Block, data: np.ndarray) -> None:
-        disk, key = self._direct.disk, (block.tag, len(data))
+        disk = self._direct.disk
+        key = (block.tag, len(data))
         if disk and disk.read_into(key, data):
             return
         store, path = self._direct.dataset.locate(block.shard.path)

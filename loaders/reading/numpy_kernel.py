@@ -84,7 +84,8 @@ def _is_valid_block(block: Row, outputs: Sequence[np.ndarray], stored_size: int 
         return False
     if stored_size is None:
         return True
-    source, strides = block[column.SOURCE], block[column.SOURCE_STRIDES]
+    source = block[column.SOURCE]
+    strides = block[column.SOURCE_STRIDES]
     used_strides = [stride for extent, stride in zip(extents, strides, strict=True) if extent > 1]
     is_aligned = not any(offset % width for offset in (source, *used_strides))
     return is_aligned and 0 <= source <= stored_size - _reach(extents, strides, width)
@@ -117,7 +118,8 @@ def _fetch(shard: Shard, offset: int, size: int) -> np.ndarray | None:
 
 
 def _target(block: Row, outputs: Sequence[np.ndarray]) -> np.ndarray:
-    output, bits = outputs[block[column.OUTPUT]], f"<u{_target_width(block)}"
+    output = outputs[block[column.OUTPUT]]
+    bits = f"<u{_target_width(block)}"
     return np.ndarray(block[column.EXTENTS], bits, output.data, block[column.TARGET], block[column.TARGET_STRIDES])
 
 

@@ -20,13 +20,18 @@ def merge_neighbours(reads: np.ndarray) -> list[np.ndarray]:
     """The reads of each request, sorted by offset."""
     reads = reads[np.lexsort([reads[:, SIZE], reads[:, OFFSET], reads[:, SHARD]])]
     firsts = []
-    request_shard, start, end, wanted = -1, 0, 0, 0
+    request_shard = -1
+    start = 0
+    end = 0
+    wanted = 0
     for number, (shard, offset, size) in enumerate(reads[:, [SHARD, OFFSET, SIZE]].tolist()):
         length = offset + size - start
         is_near = offset - end <= _FREE_GAP_BYTES or length <= (wanted + size) * (1 + _MAX_WASTE)
         if shard != request_shard or not is_near or length > _MAX_REQUEST_BYTES:
             firsts.append(number)
-            request_shard, start, wanted = shard, offset, 0
+            request_shard = shard
+            start = offset
+            wanted = 0
         end = offset + size
         wanted += size
     return _cut_before(reads, firsts)

@@ -77,8 +77,9 @@ class Collated:
             texts = table.column(STRUCTURE, clips).fill_null("").dictionary_encode()
             skeletons = [_parsed(text).skeleton for text in texts.dictionary.to_pylist()]
             codes.append(np.unique(skeletons, return_inverse=True)[1][texts.indices])
-        for folder in _sized_folders(table) if self.unpack else ():
-            codes += [np.asarray(table.column(f"{folder}.{size}", clips).fill_null(0), np.int64) for size in _LTX_SIZES]
+        if self.unpack:
+            columns = [f"{folder}.{size}" for folder in _sized_folders(table) for size in _LTX_SIZES]
+            codes += [np.asarray(table.column(name, clips).fill_null(0), np.int64) for name in columns]
         return codes
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
@@ -104,7 +105,8 @@ class Collated:
         others = {name: self._tensor(table, clips, name, metas) for name in present if name not in first.tensors}
         own: dict[str, Any] = {"meta": metas}
         if isinstance(content, dict):
-            content, others = others | content, {}
+            content = others | content
+            others = {}
         if self.single or first.root[0] in ("tuple", "list"):
             own["inputs"] = Built(content)
             return with_stored_tensors(own, others)

@@ -43,11 +43,13 @@ class Join:
         rows, holders = flat_numbers(self.index.table.column(self.column, clips))
         if self.null is not None:
             users = np.arange(len(clips)) if may_be_null else np.setdiff1d(np.arange(len(clips)), holders)
-            rows, holders = np.append(rows, np.full(len(users), self.null)), np.append(holders, users)
+            rows = np.append(rows, np.full(len(users), self.null))
+            holders = np.append(holders, users)
         row_codes = type_codes(self.table, tensor, rows, free_axes=slice(int(is_padded)))
         codes = np.zeros(len(clips), np.int64)
         codes[holders] = row_codes
         if len(odd := holders[codes[holders] != row_codes]):
-            name, clip = f"{self.column}.{tensor}", self.index.table.ids(clips[odd[:1]])[0]
+            name = f"{self.column}.{tensor}"
+            clip = self.index.table.ids(clips[odd[:1]])[0]
             raise ValueError(f"Clip {clip} may draw {name} of different shapes. Pass pad={{{name!r}: None}}.")
         return codes

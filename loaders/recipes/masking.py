@@ -15,7 +15,8 @@ from loaders.recipes.parts import padded
 def with_pads(fields: dict[str, Field], pad: Mapping[str, int | None]) -> dict[str, Field]:
     fields = dict(fields)
     for name in (name for name in pad if name in fields):
-        field, mask = fields[name], f"{name}_mask"
+        field = fields[name]
+        mask = f"{name}_mask"
         length = pad[name] or field.pad_to.get(0)
         if mask in fields and _is_mask_of(field, fields[mask]):
             # A mask made from the stored length would call the encoder's own padding real.
@@ -36,8 +37,10 @@ def _is_mask_of(field: Field, mask: Field) -> bool:
 def blanked(values: np.ndarray | list[Any], is_dropped: np.ndarray) -> np.ndarray | list[Any]:
     if isinstance(values, np.ndarray):
         return np.where(is_dropped, values.dtype.type(0), values)
-    pairs = zip(values, is_dropped.tolist(), strict=True)
-    return [("" if isinstance(value, str) else None) if drops else value for value, drops in pairs]
+    kept = list(values)
+    for place in np.flatnonzero(is_dropped):
+        kept[place] = "" if isinstance(kept[place], str) else None
+    return kept
 
 
 def with_drops(fields: dict[str, Field], drops: dict[str, np.ndarray]) -> dict[str, Any]:

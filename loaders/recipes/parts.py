@@ -127,7 +127,8 @@ def padded(field: Field, length: int | None, mask: str) -> Field:
 
 def dropped(draw: Draws, name: str, rate: float) -> np.ndarray:
     """True for each example with probability `rate`, unless `fetch` was given `name`. Pass it as a Field's `blank`."""
-    drawn, given = draw.uniform(name) < rate, draw.given(name)
+    drawn = draw.uniform(name) < rate
+    given = draw.given(name)
     return drawn if given is None else np.full(len(drawn), bool(given))
 
 
@@ -148,7 +149,8 @@ def joined_rows(
 
     A clip that refers to none gets the row `null`.
     """
-    table, values = joined_table(index, column_name), index.table.values(column_name, clips)
+    table = joined_table(index, column_name)
+    values = index.table.values(column_name, clips)
     if isinstance(index.table.info.columns[column_name], list):
         counts = np.array([len(rows or ()) for rows in values])
         picks = draw.below(column_name, counts).tolist()

@@ -52,7 +52,9 @@ class SdLatents:
         return codes
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
-        table, clips, count = index.table, examples.clip, len(examples)
+        table = index.table
+        clips = examples.clip
+        count = len(examples)
         flipped = dropped(draw, "flipped", 0.5 if self.flip else 0)
         captions = table.values("caption", clips)
         crops = np.array(table.values("crop_ltrb", clips))
@@ -88,7 +90,8 @@ def _text(index: Index, clips: np.ndarray) -> tuple[Table, np.ndarray, list[str]
     """The shared table, each clip's row there, and the names of the outputs in the batch's order."""
     if "text" not in index.table.info.references:
         return None
-    table, rows = index.shared("text"), index.table.column("text", clips)
+    table = index.shared("text")
+    rows = index.table.column("text", clips)
     if rows.null_count:
         clip = index.table.ids(clips[np.asarray(rows.is_null())][:1])[0]
         raise DataError(f"Clip {clip} has no text outputs, but others do. Leave it out with where, or drop it.")

@@ -124,7 +124,8 @@ class Windows:
         return parts.every_window(clips, self._counts(table.steps(clips)), self._covered, self.stride)
 
     def _check_names(self, index: Index) -> None:
-        table, joins = index.table, self._joins(index)
+        table = index.table
+        joins = self._joins(index)
         stored = [*table.tensors, *(name for join in joins for name in join.tensors())]
         read = [*self._own_tensors(index), *(name for join in joins for name in self._joined_tensors(join))]
         columns = [*table.info.columns, *(name for join in joins for name in join.columns())]
@@ -204,7 +205,8 @@ class Windows:
         return recipe.plan(index, examples, draw)
 
     def _window(self, table: Table, examples: Examples, draw: Draws) -> tuple[np.ndarray, np.ndarray]:
-        steps, covered = table.steps(examples.clip), self._covered
+        steps = table.steps(examples.clip)
+        covered = self._covered
         start = examples.starts()
         if self.random_start and covered:
             start = draw.below("start", self._counts(steps)) * self.stride
@@ -241,7 +243,9 @@ class Windows:
         return with_stored_tensors(own, tensors | beside(tensors, columns))
 
     def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
-        field.start, field.stop, field.pad_value = start, stop, self.pad_value
+        field.start = start
+        field.stop = stop
+        field.pad_value = self.pad_value
         if is_main:
             field.step = self.step
             field.pad_to = {axis: self.length}

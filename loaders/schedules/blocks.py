@@ -85,7 +85,8 @@ class BlockFetching:
         return BlockReader(neighbours, ring, self._direct, int(_HELD_FOR_EACH_BYTE * batch_bytes))
 
     def _neighbours(self, table: Table, clips: np.ndarray, start: int, stop: int) -> Neighbours:
-        in_use, key = self._in_use.get(), (id(table), start, stop)
+        in_use = self._in_use.get()
+        key = (id(table), start, stop)
         neighbours = in_use.get(key)
         if neighbours is None:
             neighbours = in_use[key] = _neighbours_in(table, clips[start:stop].astype(np.int64))

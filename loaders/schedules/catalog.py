@@ -104,16 +104,22 @@ class Catalog:
         rows = self.index.table.written_rows(examples.clip)
         return Draws(self.settings.seed, epoch, rows, examples.starts(), given, repeats)
 
+    def _recipe_plan(
+        self, recipe: Recipe, examples: Examples, draws: Draws, tokens: np.ndarray | None
+    ) -> dict[str, Any]:
+        """With each example's `tokens`, the batch is packed."""
+        if tokens is None:
+            return dict(recipe.plan(self.index, examples, draws))
+        return packed_plan(recipe, self.index, examples, draws, tokens)
+
     def plan(self, selection: Selection, *, may_pack: bool = True) -> dict[str, Any]:
         """The recipe's plan for one batch of an epoch, with the keys that every batch has."""
         recipe = self.settings.recipe
         examples = self.examples.take(selection.numbers)
         repeats = None if self._repeats is None else self._repeats[selection.numbers]
         draws = self._draws(examples, selection.epoch, self._with_copies(repeats, selection.copies), {})
-        if self._packed_tokens is not None and may_pack:
-            plan = packed_plan(recipe, self.index, examples, draws, self._packed_tokens[selection.numbers])
-        else:
-            plan = dict(recipe.plan(self.index, examples, draws))
+        tokens = self._packed_tokens[selection.numbers] if self._packed_tokens is not None and may_pack else None
+        plan = self._recipe_plan(recipe, examples, draws, tokens)
         # A drawn window keeps its example's key, so that keys are unique in an epoch.
         plan.pop(WINDOW, None)
         keys = self._keys_of_copies(examples, selection.copies)
@@ -124,10 +130,8 @@ class Catalog:
     ) -> dict[str, Any]:
         """The plan for `fetch`, whose caller has `given` some of the draws."""
         draws = self._draws(examples, epoch, self._with_copies(examples.repeat, copies), given)
-        if self.settings.pack:
-            plan = packed_plan(recipe, self.index, examples, draws, packed_tokens(recipe, self.index, examples))
-        else:
-            plan = dict(recipe.plan(self.index, examples, draws))
+        tokens = packed_tokens(recipe, self.index, examples) if self.settings.pack else None
+        plan = self._recipe_plan(recipe, examples, draws, tokens)
         if draws.unused:
             name = min(draws.unused)
             raise ValueError(f"{type(recipe).__name__} has no draw or option {name!r} here. See docs/layouts.md.")

@@ -110,11 +110,10 @@ def _spell_members(members: Iterable[Any], within: _Within) -> str:
 
 
 def _defaults(value: Any) -> dict[str, Any]:
-    defaults = {}
-    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-        if field.default is not dataclasses.MISSING:
-            defaults[field.name] = field.default
-    return defaults
+    if not dataclasses.is_dataclass(value):
+        return {}
+    fields = dataclasses.fields(value)
+    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
 
 
 def _attribute_names(value: Any) -> list[str]:

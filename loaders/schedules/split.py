@@ -61,7 +61,8 @@ class SplitSchedule(Schedule):
     def _reader_for(self, selection: Selection, revision: int) -> Reader:
         if self._block_fetching is None:
             return self.reader
-        catalog, rank = self.catalog(revision), self.rank()
+        catalog = self.catalog(revision)
+        rank = self.rank()
         order = catalog.order(rank.world_size)
         assert isinstance(order, BlockOrder)
         runs = order.runs_around(selection.numbers)

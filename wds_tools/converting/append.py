@@ -42,7 +42,8 @@ def keep_new(
     if matcher.differs_from_namesake(matches):
         matcher.match_misread(source, matches)
 
-    scan.entries, repeats = [], []
+    scan.entries = []
+    repeats = []
     for match in matches:
         entry = match.entry
         if fault := _fault_of(match):

@@ -52,14 +52,18 @@ class Settings:
         match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", "0/1" if self.part is None else str(self.part))
         if not match or int(match[1]) > int(match[2]):
             raise ValueError(f"--part must be I/N, with I from 0 to N-1 or from 1 to N, got {self.part!r}")
-        return slice(int(match[1]) % int(match[2]), None, int(match[2]))
+        part, parts = map(int, match.groups())
+        return slice(part % parts, None, parts)  # part N is part 0
 
 
 class Conversion:
     """`existing` is the dataset to append to. The source is scanned when the plan is first needed."""
 
     def __init__(self, source: Source, notes: list[str], settings: Settings, existing: Dataset | None) -> None:
-        self._source, self._notes, self._settings, self._existing = source, notes, settings, existing
+        self._source = source
+        self._notes = notes
+        self._settings = settings
+        self._existing = existing
         self._manifest = _next_manifest(source, existing, settings.shard_size, settings.span)
 
     @cached_property
@@ -68,7 +72,9 @@ class Conversion:
 
     @cached_property
     def _plan(self) -> Plan:
-        scan, settings, existing = self._scan, self._settings, self._existing
+        scan = self._scan
+        settings = self._settings
+        existing = self._existing
         if all(entry.table.startswith(SHARED) for entry in scan.entries):
             raise DataError(" ".join(["The source has no usable clip.", *scan.notes, *scan.skipped[:3]]))
         stored = StoredClips.of(existing) if existing else StoredClips()
@@ -113,7 +119,9 @@ class Conversion:
         return summarize(transaction.store, transaction.base, notes=[*self._notes, "It was committed already."])
 
     def run(self, transaction: Transaction) -> Summary:
-        store, plan, part = transaction.store, self._plan, self._settings.part
+        store = transaction.store
+        plan = self._plan
+        part = self._settings.part
         if self._existing and not plan.tasks:
             transaction.finish()
             notes = [*self._notes, "Nothing is new."]
@@ -134,7 +142,8 @@ class Conversion:
         return summarize(store, manifest, notes=self._notes, skipped=skipped)
 
     def _begin(self, transaction: Transaction) -> Journal:
-        journal, earlier = self._journal(transaction), Journal.load(transaction.store)
+        journal = self._journal(transaction)
+        earlier = Journal.load(transaction.store)
         if earlier and earlier.manifest.revision == journal.manifest.revision and earlier.tasks != journal.tasks:
             if self._settings.part and not self._settings.overwrite:
                 raise ValueError(
@@ -206,7 +215,9 @@ def _split_notes(scan: Scan, is_append: bool) -> list[str]:
 
 
 def _plan_text(plan: Plan) -> str:
-    clips, shards, sizes = Counter(), Counter(), Counter()  # type: ignore[var-annotated]
+    clips: Counter[str] = Counter()
+    shards: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
     for task in plan.tasks:
         clips[task.table] += len(task.entries)
         shards[task.table] += len(task.shards)

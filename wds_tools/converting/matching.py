@@ -57,7 +57,8 @@ class StoredClips:
         for name in dataset.manifest.tables:
             if name.startswith(ADDED):
                 continue
-            table, is_shared = dataset.written_table(name), name.startswith(SHARED)
+            table = dataset.written_table(name)
+            is_shared = name.startswith(SHARED)
             numbers = shared_row_numbers(table).tolist()
             counts = (is_shared | ~is_undone(dataset, table)).tolist()
             for row, samples in enumerate(clips_of(table.samples(0, len(table.index)))):
@@ -137,7 +138,9 @@ class Matcher:
     """Pairs entries with stored clips. Each clip is given out once, and only entries with a look-alike are read."""
 
     def __init__(self, dataset: Dataset, stored: StoredClips, *, workers: int, progress: bool) -> None:
-        self._stored, self._workers, self._progress = stored.by_id, workers, progress
+        self._stored = stored.by_id
+        self._workers = workers
+        self._progress = progress
         self._columns = {family(name): info.columns for name, info in dataset.manifest.tables.items()}
         self._rows = {key: clips[0].number for key, clips in stored.by_id.items()}
         self._by_meta: dict[tuple[str, str], dict[int, _LookAlikes]] = {}
@@ -186,7 +189,8 @@ class Matcher:
             if found.stored:
                 self.misread.append(found.stored)
                 if match := by_origin.get(_origin(found.entry)):
-                    match.stored, match.error = found.stored, None
+                    match.stored = found.stored
+                    match.error = None
 
     def misread_problem(self) -> str:
         return (
@@ -209,7 +213,8 @@ class Matcher:
         key = family(match.entry.table), match.entry.id
         columns = self._columns[key[0]]
         try:
-            meta, types = linked_meta(match.entry, self._rows) | revealed, ColumnTypes(columns)
+            meta = linked_meta(match.entry, self._rows) | revealed
+            types = ColumnTypes(columns)
             types.add(meta)
         except DataError:
             return {}

@@ -24,7 +24,9 @@ def map_ray(write: Callable[[Task], None], tasks: Sequence[Task], address: str, 
         _connect(ray, address, workers)
     running: dict[Any, Task] = {}
     try:
-        remote, shared, waiting = ray.remote(_run), ray.put(write), iter(tasks)
+        remote = ray.remote(_run)
+        shared = ray.put(write)
+        waiting = iter(tasks)
         while True:
             running |= {remote.remote(shared, task): task for task in islice(waiting, _TASKS_IN_FLIGHT - len(running))}
             if not running:

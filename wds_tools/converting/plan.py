@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import xxhash
@@ -64,23 +64,23 @@ def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: StoredClips)
     stems = Stems(stored.stems)
     tasks = []
     for name, members in tables.items():
-        number = len(infos[name].shards)
-        prefix = f"{name.removeprefix(SHARED)}-" if name.startswith(SHARED) else ""
+        is_shared = name.startswith(SHARED)
+        prefix = f"{name.removeprefix(SHARED)}-" if is_shared else ""
+        span = None if is_shared else manifest.options["span"]
+        columns = infos[name].columns
+        numbers = count(len(infos[name].shards))
         for run in _pack(members, manifest.options["shard_size"]):
-            shards = {
-                shard_path(name, number + offset): [(stems.claim(prefix + entry.id), entry) for entry in shard]
-                for offset, shard in enumerate(run)
-            }
-            number += len(run)
-            span = None if prefix else manifest.options["span"]
-            digest = _digest(shards, _DIGEST_VERSION, manifest.layout, manifest.options, infos[name].columns)
-            columns, state = infos[name].columns, types[family(name)].state()
+            shards = {}
+            for shard in run:
+                shards[shard_path(name, next(numbers))] = [(stems.claim(prefix + entry.id), entry) for entry in shard]
+            digest = _digest(shards, _DIGEST_VERSION, manifest.layout, manifest.options, columns)
+            state = types[family(name)].state()
             tasks.append(Task(table=name, columns=columns, types=state, span=span, shards=shards, digest=digest))
     return Plan(replace(manifest, tables=infos), tasks)
 
 
 def _number_links(tables: dict[str, list[Entry]], stored: StoredClips) -> None:
-    rows = {key: clips[0].number for key, clips in stored.by_id.items() if key[0]}
+    rows = {(table, row_id): clips[0].number for (table, row_id), clips in stored.by_id.items() if table}
     for name in filter(family, tables):
         first = stored.shared_rows.get(name, 0)
         rows |= {(name, entry.id): first + number for number, entry in enumerate(tables[name])}
@@ -124,7 +124,8 @@ def _pack(entries: list[Entry], limit: int) -> Iterator[list[list[Entry]]]:
         group = list(members)
         sizes = [entry.size + SAMPLE_OVERHEAD for entry in group]
         # A half-full shard is closed early, or groups would chain shard to shard into one endless task.
-        if run and (size + sizes[0] > limit or size + sum(sizes) > limit and 2 * size >= limit):
+        closes_early = size + sum(sizes) > limit and 2 * size >= limit
+        if run and (size + sizes[0] > limit or closes_early):
             yield run
             run = []
         for entry, needed in zip(group, sizes, strict=True):

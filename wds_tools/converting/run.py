@@ -120,10 +120,12 @@ def _dataset_to_append_to(transaction: Transaction) -> Dataset:
 
 
 def _check_apart(source: Source, store: Store) -> None:
-    if isinstance(source, Layout):
-        theirs, ours = (
-            Path(each.url if each.remote else os.path.realpath(each.url))
-            for each in (open_store(source.path, source.storage_options), store)
-        )
-        if ours.is_relative_to(theirs):
-            raise ValueError(f"{store.url} is inside the source, which is never written to. Choose another DEST.")
+    if not isinstance(source, Layout):
+        return
+    source_store = open_store(source.path, source.storage_options)
+    if _real_place(store).is_relative_to(_real_place(source_store)):
+        raise ValueError(f"{store.url} is inside the source, which is never written to. Choose another DEST.")
+
+
+def _real_place(store: Store) -> Path:
+    return Path(store.url if store.remote else os.path.realpath(store.url))

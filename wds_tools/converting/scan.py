@@ -50,7 +50,8 @@ def scan_source(source: Source, *, skip_bad: bool, progress: bool) -> Scan:
 
 def _tidy(entry: Entry, columns: set[str]) -> Entry:
     """`columns` are those of the entries so far. It gains this entry's, if that is within the limits."""
-    entry.id, entry.meta = plain(str(entry.id)), plain(entry.meta)
+    entry.id = plain(str(entry.id))
+    entry.meta = plain(entry.meta)
     if not columns.issuperset(entry.meta):
         if len(columns | entry.meta.keys()) > MAX_COLUMNS:
             raise DataError(f"a table can have {MAX_COLUMNS:,} metadata columns. Put the rest inside one column")

@@ -21,7 +21,8 @@ class TaskWriter:
 
     def __call__(self, task: Task) -> None:
         clips = read_clips(self.source, task.entries)
-        types, skipped = ColumnTypes(task.types), []
+        types = ColumnTypes(task.types)
+        skipped = []
         with ShardRun(self.files, task.columns, task.span) as run:
             for path, placed in task.shards.items():
                 run.open(self.files.place(path))

@@ -33,18 +33,22 @@ def getter(array: Any) -> Callable[[int], Any]:
         return lambda at: array[at].as_py()
     if not array.null_count:
         return get
-    valid, first = memoryview(array.buffers()[0]).cast("B"), array.offset
-    return lambda at: get(at) if valid[first + at >> 3] >> (first + at & 7) & 1 else None
+    validity = memoryview(array.buffers()[0]).cast("B")  # a bit for each value, the lowest first
+    first_bit = array.offset
+
+    def get_or_none(at: int) -> Any:
+        byte, bit = divmod(first_bit + at, 8)
+        return get(at) if (validity[byte] >> bit) & 1 else None
+
+    return get_or_none
 
 
 def _ignoring_nulls(array: Any) -> Callable[[int], Any] | None:
     if array.type in _NUMBERS:
         return numbers(array).data.__getitem__
     if array.type in _TEXT_OFFSETS:
-        edges, text = (
-            _view(array, _TEXT_OFFSETS[array.type], len(array) + 1).data,
-            memoryview(array.buffers()[2] or b""),
-        )
+        edges = _view(array, _TEXT_OFFSETS[array.type], len(array) + 1).data
+        text = memoryview(array.buffers()[2] or b"")
         return lambda at: str(text[edges[at] : edges[at + 1]], "utf-8")
     is_list = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
     if is_list and array.type.value_type in _NUMBERS and not array.values.null_count:

@@ -4,8 +4,9 @@ The fast read path is in `loaders`.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,7 +16,7 @@ from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.metadata import Columns, canonical, restore
 from wds_tools.format.tensors import RawTensor, parse_type
-from wds_tools.format.timing import time_from_json, time_to_text
+from wds_tools.format.timing import TimeAxis, time_from_json, time_to_text
 from wds_tools.storage import Store
 
 if TYPE_CHECKING:
@@ -78,11 +79,35 @@ def _read_checked(store: Store, path: str, key: str, name: str, stored: Stored) 
     return data
 
 
-def _tensor(store: Store, path: str, key: str, name: str, spans: Sequence[Stored], axis: int) -> RawTensor:
+class _StoredSpans(NamedTuple):
+    """One tensor of one clip."""
+
+    store: Store
+    path: str
+    spans: Sequence[Stored]
+
+
+def _read_clip(key: str, stored: Mapping[str, _StoredSpans], time: Sequence[TimeAxis], span: int | None) -> Clip:
+    time_axes = {each.name: each.axis for each in time}
+    tensors: dict[str, RawTensor | None] = {}
+    audio = None
+    for name, (store, path, spans) in stored.items():
+        read = partial(_read_checked, store, path, key, name)
+        first_type = spans[0].type
+        if parse_type(first_type):
+            tensors[name] = _joined(spans, read, time_axes.get(name, 0))
+        elif first_type == ABSENT:
+            tensors[name] = None
+        elif first_type and name == AUDIO:
+            audio = first_type, read(spans[0]).tobytes()
+    return Clip(tensors=tensors, time=time, span=span, audio=audio)
+
+
+def _joined(spans: Sequence[Stored], read: Callable[[Stored], np.ndarray], axis: int) -> RawTensor:
     pieces = []
     for stored in spans:
         if tensor_type := parse_type(stored.type):
-            pieces.append(RawTensor.from_buffer(_read_checked(store, path, key, name, stored), tensor_type))
+            pieces.append(RawTensor.from_buffer(read(stored), tensor_type))
     if len(pieces) == 1:
         return pieces[0]
     return RawTensor(pieces[0].dtype, np.concatenate([piece.bits for piece in pieces], axis))
@@ -90,41 +115,27 @@ def _tensor(store: Store, path: str, key: str, name: str, spans: Sequence[Stored
 
 def read_written_clip(store: Store, path: str, samples: Sequence[Sample]) -> Clip:
     """The tensors of one clip's samples in one shard."""
-    time = time_from_json(json.loads(samples[0].time))
-    axes = {each.name: each.axis for each in time}
-    tensors: dict[str, RawTensor | None] = {}
-    audio, key = None, samples[0].key
-    for name, stored in samples[0].tensors.items():
-        if stored.type == ABSENT:
-            tensors[name] = None
-        elif parse_type(stored.type):
-            spans = [sample.tensors.get(name, Stored()) for sample in samples]
-            tensors[name] = _tensor(store, path, key, name, spans, axes.get(name, 0))
-        else:
-            audio = stored.type, _read_checked(store, path, key, name, stored).tobytes()
-    return Clip(tensors=tensors, time=time, audio=audio)
+    first = samples[0]
+    stored = {}
+    for name in first.tensors:
+        stored[name] = _StoredSpans(store, path, [sample.tensors.get(name, Stored()) for sample in samples])
+    return _read_clip(first.key, stored, time_from_json(json.loads(first.time)), None)
 
 
 class ClipReader:
     """Reads clips as a table has them, with any added tensors. Members of adopted tars are left out."""
 
     def __init__(self, dataset: "Dataset", table: "Table") -> None:
-        self._dataset, self._table = dataset, table
+        self._dataset = dataset
+        self._table = table
 
     def read(self, row: int) -> Clip:
         table = self._table
-        time, (key,) = table.time(row), table.keys([row])
-        tensors: dict[str, RawTensor | None] = {}
-        audio = None
+        stored = {}
         for name in table.tensors:
             holder = table.holder(name)
-            spans = holder.spans(name, row)
             store, path = self._dataset.locate(holder.shard_of(row).path)
-            if parse_type(spans[0].type):
-                tensors[name] = _tensor(store, path, key, name, spans, time[name].axis if name in time else 0)
-            elif spans[0].type == ABSENT:
-                tensors[name] = None
-            elif spans[0].type and name == AUDIO:
-                audio = spans[0].type, _read_checked(store, path, key, name, spans[0]).tobytes()
+            stored[name] = _StoredSpans(store, path, holder.spans(name, row))
+        (key,) = table.keys([row])
         first_span = int(table.stop[table.first[row]])
-        return Clip(tensors=tensors, time=list(time.values()), span=first_span, audio=audio)
+        return _read_clip(key, stored, list(table.time(row).values()), first_span)

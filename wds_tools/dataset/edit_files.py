@@ -32,7 +32,8 @@ def encode_edit_file(rows: Mapping[str, np.ndarray], columns: Mapping[str, Any])
 
 class EditFile:
     def __init__(self, data: bytes, name: str) -> None:
-        self._data, self._name = data, name
+        self._data = data
+        self._name = name
 
     @classmethod
     def load(cls, store: Store, file: StoredFile) -> "EditFile":

@@ -76,7 +76,8 @@ def _bytes_of(path: Path) -> mmap.mmap:
 
 
 def _table_in(data: mmap.mmap) -> Any:
-    file, columns = pa.BufferReader(pa.py_buffer(data)), {}
+    file = pa.BufferReader(pa.py_buffer(data))
+    columns = {}
     while file.tell() < len(data):
         stream = pa.ipc.open_stream(file).read_all()
         columns[stream.column_names[0]] = stream.column(0)
@@ -115,7 +116,8 @@ def _decode(store: Store, info: TableInfo) -> Iterator[tuple[str, Any]]:
 
 class _IndexFile:
     def __init__(self, store: Store, file: StoredFile, info: TableInfo) -> None:
-        self._name, self._samples = store.name(file.path), file.samples
+        self._name = store.name(file.path)
+        self._samples = file.samples
         try:
             self._require((store.remote or store.size(file.path) == file.size) and file.size <= 1 << 36)
             data = store.read_range(file.path, 0, file.size)

@@ -48,8 +48,11 @@ class Dataset:
         *,
         is_draft: bool = False,
     ) -> None:
-        self.store, self.manifest, self.is_draft = store, manifest, is_draft
-        self._storage_options, self.cache_dir = storage_options, cache_dir
+        self.store = store
+        self.manifest = manifest
+        self.is_draft = is_draft
+        self._storage_options = storage_options
+        self.cache_dir = cache_dir
         self._elsewhere = Files(storage_options)
         self._loaded: dict[tuple[str, str], Any] = {}
         self._loading: PerProcess[dict[tuple[str, str], threading.Lock]] = PerProcess(dict)

@@ -47,7 +47,8 @@ class Picks:
     def _column(self, name: str) -> Any:
         present = [table.array(name) for table in self._tables if name in table.index.column_names]
         kind = present[0].type if present else _CODED
-        pieces, shards_before = [], 0
+        pieces = []
+        shards_before = 0
         for table in self._tables:
             if name == "shard":
                 pieces.append(pa.array(table.shard + np.int32(shards_before)))

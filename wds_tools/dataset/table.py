@@ -47,7 +47,8 @@ class Coded:
     """A column of few distinct texts: a code for each sample, and each text parsed when it is first needed."""
 
     def __init__(self, array: Any, parse: Callable[[str], Any]) -> None:
-        self.codes, self.count = numbers(array.indices), len(array.dictionary)
+        self.codes = numbers(array.indices)
+        self.count = len(array.dictionary)
         self.text = text = cache(lambda code: array.dictionary[code].as_py())
 
         def value(code: int) -> Any:
@@ -93,7 +94,9 @@ class Table:
     """A row is a clip, numbered in the source's order. Each has one or more samples."""
 
     def __init__(self, name: str, info: TableInfo, index: Any) -> None:
-        self.name, self.info, self.index = name, info, index
+        self.name = name
+        self.info = info
+        self.index = index
         self._arrays: dict[str, Any] = {}
         self._has_nulls: dict[str, bool] = {}
         self._getters: dict[str, Callable[[int], Any]] = {}
@@ -231,13 +234,22 @@ class Table:
 
     def lengths(self, tensor: str, rows: Rows, axis: int | None = None) -> np.ndarray:
         """Each whole clip's length along `axis` of a tensor: by default its time axis, or else axis 0."""
-        own = axis or 0
-        lengths = self.over_types(tensor, lambda kind: kind.shape[own] if kind and own < len(kind.shape) else 0, rows)
-        timed = self.over_time(lambda time: tensor in time and axis in (None, time[tensor].axis), rows) > 0
-        if timed.any():
-            a, b, c = (self.over_time(partial(_pace, tensor, letter), rows) for letter in "abc")
-            lengths = np.where(timed, np.maximum((a * self.steps(rows) + b) // c, 0), lengths)
-        return lengths
+
+        def stored_length(tensor_type: TensorType | None) -> int:
+            shape = tensor_type.shape if tensor_type else ()
+            return shape[axis or 0] if (axis or 0) < len(shape) else 0
+
+        def is_time_axis(time: dict[str, TimeAxis]) -> bool:
+            return tensor in time and axis in (None, time[tensor].axis)
+
+        lengths = self.over_types(tensor, stored_length, rows)
+        is_timed = self.over_time(is_time_axis, rows) > 0
+        if not is_timed.any():
+            return lengths
+        # A clip's first sample has only its own span, so the length follows from the pace, as in TimeAxis.at.
+        a, b, c = (self.over_time(partial(_pace, tensor, letter), rows) for letter in "abc")
+        timed_lengths = np.maximum((a * self.steps(rows) + b) // c, 0)
+        return np.where(is_timed, timed_lengths, lengths)
 
     def _take(self, column: str, rows: Rows) -> Any:
         samples = np.ascontiguousarray(self.first[rows], np.int64)
@@ -279,7 +291,8 @@ class Table:
 
     def meta(self, rows: Rows, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
         metas: list[dict[str, Any]] = [{} for _ in range(len(rows))]
-        for name in self.info.columns if columns is None else columns:
+        names = self.info.columns if columns is None else columns
+        for name in names:
             for meta, value in zip(metas, self.values(name, rows), strict=True):
                 meta[name] = value
         return metas

@@ -33,11 +33,14 @@ def is_undone(dataset: "Dataset", written: Table) -> np.ndarray:
 
 def splits_now(dataset: "Dataset", written_split: str) -> Any:
     """For each row of a written split, the split that it is in now. Null if it was dropped or undone."""
-    written, placement = dataset.written_table(written_split), dataset.manifest.overlay.placement
-    names, codes = [written_split], np.zeros(len(written), np.int32)
+    written = dataset.written_table(written_split)
+    placement = dataset.manifest.overlay.placement
+    names = [written_split]
+    codes = np.zeros(len(written), np.int32)
     if placement:
         file = dataset.edit_file(placement)
-        positions, splits = file.positions(written_split, np.arange(len(written))), file.column("split")
+        positions = file.positions(written_split, np.arange(len(written)))
+        splits = file.column("split")
         names += splits.dictionary.to_pylist()
         is_listed = positions >= 0
         listed_codes = np.asarray(splits.indices.fill_null(-1))[positions[is_listed]]
@@ -83,7 +86,8 @@ class SplitView:
     """Builds one split. With `is_placed` false it keeps every row of the written split, dropped and moved ones too."""
 
     def __init__(self, dataset: "Dataset", split: str, *, is_placed: bool = True) -> None:
-        self._dataset, self._split = dataset, split
+        self._dataset = dataset
+        self._split = split
         self._overlay = overlay = dataset.manifest.overlay
         self._sources = dataset.manifest.sources_of(split) if is_placed else [split]
         infos = [dataset.manifest.tables[name] for name in self._sources]
@@ -173,7 +177,8 @@ class SplitView:
                 if rows.max() >= len(table):
                     raise self._dataset.edit_file(edit).damage()
             if is_also_stored:
-                tables, candidates = [placed, *tables], [np.arange(len(placed)), *candidates]
+                tables = [placed, *tables]
+                candidates = [np.arange(len(placed)), *candidates]
             picks = Picks(tables, *_first_that_has(tensor, tables, candidates))
             yield from picks.columns([tensor], [name for name in SAMPLE_COLUMNS if name != "clip"], keep_empty=True)
             yield "clip", placed.array("clip").take(placed.first[:-1].repeat(picks.counts))

@@ -27,7 +27,9 @@ def parse_condition(text: str) -> Condition:
     advice = "Write a column, an operator and a value, as in 'score < 0.3'. Give --where once for each condition."
     if not match:
         raise ValueError(f"--where {text!r:.200} cannot be used. {advice}")
-    name, operator, word = match[1], match[2].strip(), match[3]
+    name = match[1]
+    operator = match[2].strip()
+    word = match[3]
     # To test equality, numbers stay text: that matches a column of numbers and a column of ids alike.
     numbers: dict[str, Any] = {} if operator in _ORDERINGS else {"parse_int": str, "parse_float": str}
     if operator == "not in" and not word.startswith("["):

@@ -35,8 +35,10 @@ class Change:
     summary: Summary
 
     def __init__(self, location: Location, *, dry_run: bool, progress: bool, storage_options: StorageOptions) -> None:
-        self._location, self._options = location, storage_options
-        self._is_dry_run, self._progress = dry_run, progress
+        self._location = location
+        self._options = storage_options
+        self._is_dry_run = dry_run
+        self._progress = progress
         self._draft: Draft | None = None
         self._job = ""  # a word for each step so far
         self._finished_job = ""
@@ -73,7 +75,8 @@ class Change:
         if not where and clips is None and not columns and not tensors:
             raise ValueError("Say what to drop: --where, --clips, --columns or --tensors.")
         listed = None if clips is None else load_clip_ids(clips, encoding, self._options)
-        column_names, tensor_names = _names(columns), _names(tensors)
+        column_names = _names(columns)
+        tensor_names = _names(tensors)
 
         def step(draft: Draft) -> None:
             if where:
@@ -109,7 +112,8 @@ class Change:
         draft = self._draft.fork()
         for step in (*self._waiting, *steps):
             step(draft)
-        self._draft, self._waiting = draft, []
+        self._draft = draft
+        self._waiting = []
         return draft
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

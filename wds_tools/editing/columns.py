@@ -30,9 +30,7 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
             f"and the dataset's {stored[:3].to_pylist()!r:.200}. Check the values, and --on."
         )
     positions = positions.drop_null()
-    ends = np.cumsum([len(split.rows) for split in draft.splits])
-    matched = np.split(is_matched, ends[:-1])
-    rows = {split.name: split.rows[mask] for split, mask in zip(draft.splits, matched, strict=True)}
+    rows = {split.name: split.rows[mask] for split, mask in draft.by_written_split(is_matched)}
 
     kinds = {name: kind for name, (_, kind) in table.columns.items()}
     names = some([f"{name} ({kind})" if isinstance(kind, str) else name for name, kind in kinds.items()])

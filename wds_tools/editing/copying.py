@@ -44,7 +44,8 @@ def copy_dataset(
     storage_options: StorageOptions = None,
 ) -> Summary:
     """Copy a dataset with all its revisions. Run again, it keeps the files that are already right."""
-    dataset, store = open_dataset(location, storage_options=storage_options), open_store(dest, storage_options)
+    dataset = open_dataset(location, storage_options=storage_options)
+    store = open_store(dest, storage_options)
     manifest, source = dataset.manifest, dataset.store
     if manifest.layout == ADOPTED:
         raise ValueError(f"{source.url} only points at tars. Copy the tars, then run shardify index on the copies.")
@@ -56,7 +57,8 @@ def copy_dataset(
         transaction.check_destination(overwrite=overwrite or _is_earlier_copy(transaction.sound_base, manifest))
         transaction.check_inputs(dataset.files(), paths)
         transaction.begin(f"copy {manifest.fingerprint}", paths, replaces=True)
-        moves, kept = {}, []
+        moves = {}
+        kept = []
 
         def bring(file: StoredFile) -> None:
             place = transaction.files.place(file.path) if file.path in transaction.sizes else file.path

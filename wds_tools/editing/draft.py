@@ -52,7 +52,9 @@ class Draft:
     def fork(self) -> "Draft":
         """A copy, so that a step which fails halfway can be thrown away."""
         other = copy(self)
-        other.files, other.copies, other.lines = dict(self.files), list(self.copies), list(self.lines)
+        other.files = dict(self.files)
+        other.copies = list(self.copies)
+        other.lines = list(self.lines)
         return other
 
     @property
@@ -75,6 +77,11 @@ class Draft:
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(name for split in self.splits for name in split.table.tensors))
 
+    def by_written_split(self, values: np.ndarray) -> list[tuple[WrittenSplit, np.ndarray]]:
+        """Cut up `values`, which has one for each clip that is in a split, written split after written split."""
+        ends = np.cumsum([len(split.rows) for split in self.splits])
+        return list(zip(self.splits, np.split(values, ends[:-1]), strict=True))
+
     def add(
         self,
         kind: str,
@@ -86,23 +93,27 @@ class Draft:
         **fields: Any,
     ) -> None:
         """Take one step. `values` are the columns of its file, for `rows` of each written split."""
-        manifest, files, file = self.dataset.manifest, {}, None
+        manifest = self.dataset.manifest
+        files = {}
+        file = None
         if rows is not None and values is not None:
             path = edit_path(len(manifest.edits) + 1)
             files[path] = encode_edit_file(rows, values)
             count = sum(map(len, rows.values()))
             file = StoredFile.holding(files[path], path=path, rows=count, revision=self.revision)
         edit = Edit(revision=self.revision, kind=kind, summary=summary, file=file, **fields)
-        tables = manifest.tables | ({added.name: added.info} if added else {})
+        new_tables = {added.name: added} if added else {}
+        tables = manifest.tables | {name: table.info for name, table in new_tables.items()}
         manifest = replace(manifest, revision=self.revision, edits=(*manifest.edits, edit), tables=tables)
-        self.dataset = self.dataset.draft(manifest, files, {added.name: added} if added else {})
+        self.dataset = self.dataset.draft(manifest, files, new_tables)
         self.files |= files
         self.lines.append(summary)
-        vars(self).pop("splits", None)
+        vars(self).pop("splits", None)  # that cached property is out of date
 
     def place(self, summary: str, rows: Mapping[str, Mapping[str | None, np.ndarray]]) -> None:
         """Move clips: by written split, and then by their new split, or None to drop them."""
-        listed, targets = {}, []
+        listed = {}
+        targets = []
         counts: dict[str, dict[str, int]] = {}
         for split in self.splits:
             now = split.now

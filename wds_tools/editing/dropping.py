@@ -22,7 +22,8 @@ def drop_where(draft: Draft, where: Sequence[Any]) -> None:
 
 def drop_listed(draft: Draft, listed: UserTable) -> None:
     wanted = comparable_keys(listed, pa.large_string()).drop_null().unique()
-    chosen, found = {}, []
+    chosen = {}
+    found = []
     for split in draft.splits:
         ids = split.table.clip_column("clip")
         chosen[split.name] = np.flatnonzero(np.asarray(pc.is_in(ids, wanted)))
@@ -41,7 +42,7 @@ def drop_listed(draft: Draft, listed: UserTable) -> None:
 
 
 def _drop(draft: Draft, chosen: dict[str, np.ndarray], how: str) -> None:
-    rows = {split.name: np.intersect1d(split.rows, chosen[split.name], True) for split in draft.splits}
+    rows = {split.name: np.intersect1d(split.rows, chosen[split.name], assume_unique=True) for split in draft.splits}
     count = sum(map(len, rows.values()))
     left = draft.clip_count - count
     if not left:
@@ -59,8 +60,9 @@ def hide(draft: Draft, columns: Sequence[str], tensors: Sequence[str]) -> None:
             raise ValueError(f"The dataset has no {what} {some(unknown)}, only: {some(known, 40) or 'none'}.")
     if tensors and not set(draft.tensors) - set(tensors):
         raise ValueError(f"Dropping {some(tensors)} would leave no tensor.")
-    names = some([*(f"the column {name}" for name in columns), *(f"the tensor {name}" for name in tensors)])
-    summary = f"Dropped {names} from {counted(draft.clip_count, 'clip')}."
+    names = [f"the column {name}" for name in columns]
+    names += [f"the tensor {name}" for name in tensors]
+    summary = f"Dropped {some(names)} from {counted(draft.clip_count, 'clip')}."
     draft.add(HIDE, summary, columns={name: draft.columns[name] for name in columns}, tensors=tuple(tensors))
     if tensors:
         check_main_tensors(draft)
@@ -72,7 +74,8 @@ def check_main_tensors(draft: Draft) -> None:
         table, rows = split.table, split.rows
         has_main = table.over_time(lambda time: any(axis.counts_steps for axis in time.values()), rows) > 0
         needs_main = (table.over_time(len, rows) > 0) | (table.steps(rows) > 1)
-        if len(lacking := rows[needs_main & ~has_main]):
+        lacking = rows[needs_main & ~has_main]
+        if len(lacking):
             raise ValueError(
                 f"Clip {table.ids(lacking[:1])[0]!r} would have no tensor left with one item for each of its steps. "
                 "Add the new main tensor first, or keep the old one."

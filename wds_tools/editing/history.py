@@ -18,7 +18,8 @@ def changes_by_revision(dataset: Dataset) -> dict[int, list[str]]:
             written[int(revision)].append(f"{counted(int(count), 'clip')} to {name}")
     changes: dict[int, list[str]] = {revision: [] for revision in range(1, dataset.revision + 1)}
     for revision, parts in written.items():
-        changes[revision].append(f"{'Wrote' if revision == 1 else 'Appended'} {' and '.join(parts)}.")
+        verb = "Wrote" if revision == 1 else "Appended"
+        changes[revision].append(f"{verb} {' and '.join(parts)}.")
     for edit in dataset.manifest.edits:
         changes[edit.revision].append(edit.summary)
     return {revision: lines or ["Appended shared rows."] for revision, lines in changes.items()}

@@ -14,6 +14,8 @@ from wds_tools.errors import DataError
 from wds_tools.format.files import check_table_name, family
 from wds_tools.units import counted, require_integer
 
+_STAYS = -1  # in train
+
 
 def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | None, seed: int) -> None:
     _check(fractions, seed)
@@ -26,31 +28,37 @@ def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | No
             "Give them a value with shardify add --replace, or drop them."
         )
     groups = values.dictionary_encode()
-    hashes = [xxhash.xxh3_64_intdigest(str(value).encode(), seed) for value in groups.dictionary.to_pylist()]
-    order = np.argsort(np.array(hashes, np.uint64), kind="stable")
+    split_of_group = _choose_groups(groups.dictionary.to_pylist(), fractions, seed, "group" if group_by else "clip")
+    split_of_clip = np.full(len(now), _STAYS)
+    split_of_clip[is_train] = split_of_group[groups.indices]
 
-    noun = "clip" if group_by is None else "group"
-    targets = np.full(len(order), -1)
-    taken, parts = 0, []
-    for number, (name, fraction) in enumerate(fractions.items()):
-        count = round(fraction * len(order))
-        if not count or taken + count >= len(order):
-            result = "leave train empty" if count else "move nothing"
-            raise ValueError(f"{name}={fraction} would {result}, as train has {counted(len(order), noun)}.")
-        targets[order[taken : taken + count]] = number
-        taken += count
-        moved = np.count_nonzero(targets[groups.indices] == number)
-        within = f" in {counted(count, 'group')} of {group_by}" if group_by else ""
-        parts.append(f"{counted(int(moved), 'clip')}{within} to {name}")
-
-    target_of_clip = np.full(len(now), -1)
-    target_of_clip[is_train] = targets[groups.indices]
-    ends = np.cumsum([len(split.rows) for split in draft.splits])
+    parts = []
+    for number, name in enumerate(fractions):
+        moved = counted(int(np.count_nonzero(split_of_clip == number)), "clip")
+        if group_by:
+            moved += f" in {counted(int(np.count_nonzero(split_of_group == number)), 'group')} of {group_by}"
+        parts.append(f"{moved} to {name}")
     rows: dict[str, dict[str | None, np.ndarray]] = {}
-    for split, own in zip(draft.splits, np.split(target_of_clip, ends[:-1]), strict=True):
+    for split, own in draft.by_written_split(split_of_clip):
         rows[split.name] = {name: split.rows[own == number] for number, name in enumerate(fractions)}
     draft.place(f"Moved {' and '.join(parts)}, from train, with seed {seed}.", rows)
     draft.lines.append("Other readers still see those clips under train, until you run shardify repack.")
+
+
+def _choose_groups(groups: list[object], fractions: Mapping[str, float], seed: int, noun: str) -> np.ndarray:
+    """For each group, the place in `fractions` of the split that it moves to."""
+    hashes = [xxhash.xxh3_64_intdigest(str(group).encode(), seed) for group in groups]
+    in_turn = np.argsort(np.array(hashes, np.uint64), kind="stable")
+    split_of_group = np.full(len(groups), _STAYS)
+    taken = 0
+    for number, (name, fraction) in enumerate(fractions.items()):
+        count = round(fraction * len(groups))
+        if not count or taken + count >= len(groups):
+            result = "leave train empty" if count else "move nothing"
+            raise ValueError(f"{name}={fraction} would {result}, as train has {counted(len(groups), noun)}.")
+        split_of_group[in_turn[taken : taken + count]] = number
+        taken += count
+    return split_of_group
 
 
 def _check(fractions: Mapping[str, float], seed: int) -> None:

@@ -28,7 +28,8 @@ class _Clips:
     """A dataset's clips in all of its splits, as one list."""
 
     def __init__(self, url: str, splits: Sequence[WrittenSplit]) -> None:
-        self.url, self.splits = url, splits
+        self.url = url
+        self.splits = splits
         self.ids = pa.concat_arrays([split.column("clip") for split in splits])
         self.steps = np.concatenate([split.table.steps(split.rows) for split in splits])
         self.split_of = np.arange(len(splits)).repeat([len(split.rows) for split in splits])
@@ -70,7 +71,8 @@ def add_tensors(draft: Draft, source: Dataset, replaces: bool) -> None:
     _check_usable(draft.base, source, other)
     if replaces and (existing := [name for name in other.tensors if name in draft.tensors]):
         draft.add(HIDE, f"Dropped the old {some(existing)}.", tensors=tuple(existing))
-    ours, theirs = _Clips(draft.base.store.url, draft.splits), _Clips(source.store.url, other.splits)
+    ours = _Clips(draft.base.store.url, draft.splits)
+    theirs = _Clips(source.store.url, other.splits)
     partners = np.asarray(pc.index_in(ours.ids, value_set=theirs.ids).fill_null(-1))
     gains = np.logical_or.reduce([_gaining(name, ours, theirs, partners) for name in other.tensors])
 
@@ -80,7 +82,7 @@ def add_tensors(draft: Draft, source: Dataset, replaces: bool) -> None:
     summary += f", in {counted(len(copies), 'shard')} of {show_size(table.info.size)}."
     if unused := len(theirs.ids) - np.count_nonzero(partners >= 0):
         summary += f" Left out {counted(int(unused), 'clip')} that the dataset does not have."
-    rows = {split.name: ours.rows[gains & (ours.split_of == number)] for number, split in enumerate(ours.splits)}
+    rows = {split.name: split.rows[own_gains] for split, own_gains in draft.by_written_split(gains)}
     values = {"added_row": added_rows}
     draft.add(
         ADD_TENSORS, summary, rows=rows, values=values, added=table, table=table.name, tensors=tuple(other.tensors)
@@ -108,10 +110,12 @@ def _check_usable(dataset: Dataset, source: Dataset, other: Draft) -> None:
 
 def _gaining(name: str, ours: _Clips, theirs: _Clips, partners: np.ndarray) -> np.ndarray:
     """Which of our clips get the tensor. Those that have it keep it, and then the other dataset must agree."""
-    has_partner, has = partners >= 0, ours.stores(name)
+    has_partner = partners >= 0
+    has = ours.stores(name)
     both = has & has_partner & theirs.stores(name)[partners]
     gains = ~has & has_partner & theirs.knows(name)[partners]
-    if has.all() or both.any() and (ours.checksums(name) != theirs.checksums(name)[partners])[both].any():
+    disagrees = both.any() and (ours.checksums(name)[both] != theirs.checksums(name)[partners[both]]).any()
+    if has.all() or disagrees:
         raise ValueError(
             f"The dataset already has the tensor {name}. Give the new one another name, or pass --replace "
             "(replace=True) to replace it in every clip."
@@ -134,7 +138,8 @@ def _gaining(name: str, ours: _Clips, theirs: _Clips, partners: np.ndarray) -> n
 
 def _added_table(draft: Draft, source: Dataset, theirs: _Clips, used: np.ndarray) -> tuple[Table, list[ShardCopy], Any]:
     """The shards that hold the `used` clips as a table of ours, and the row there of each of those clips."""
-    name = f"{ADDED}{1 + sum(each.startswith(ADDED) for each in draft.dataset.manifest.tables)}"
+    added_before = sum(each.startswith(ADDED) for each in draft.dataset.manifest.tables)
+    name = f"{ADDED}{added_before + 1}"
     tables = [source.written_table(split.name) for split in theirs.splits]
     copies: list[ShardCopy] = []
     kept_rows: list[np.ndarray] = []

@@ -58,9 +58,10 @@ def load_clip_ids(clips: Any, encoding: str | None, options: StorageOptions) -> 
     """A path is a file with an id on each line, or a table with a `clip` column."""
     if isinstance(clips, str | os.PathLike):
         return _load_file(clips, "clip", encoding, options, may_be_list=True)
-    if not isinstance(clips, pa.Array | pa.ChunkedArray):
-        clips = [str(each) for each in (clips.tolist() if hasattr(clips, "tolist") else clips)]
-    return _typed("The list", {"clip": clips}, "clip")
+    if isinstance(clips, pa.Array | pa.ChunkedArray):
+        return _typed("The list", {"clip": clips}, "clip")
+    ids = clips.tolist() if hasattr(clips, "tolist") else clips
+    return _typed("The list", {"clip": list(map(str, ids))}, "clip")
 
 
 def _load_file(
@@ -86,15 +87,15 @@ def _load_file(
 
 def _read_arrow(location: str, options: StorageOptions) -> Any:
     files = ArrowFiles(location, options)
-    listing, tables = files.listing(), []
+    listing = files.listing()
+    tables = []
     if listing.logged_format:
         raise DataError(f"{redact(location)} is a {listing.logged_format} table. Export it as Parquet first.")
     for path in listing.stamps:
         with files.faults(path):
             for group in files.groups(path):
-                tables.append(
-                    pa.Table.from_batches(list(group.batches(group.schema.names, _BATCH_ROWS)) or [], group.schema)
-                )
+                batches = list(group.batches(group.schema.names, _BATCH_ROWS))
+                tables.append(pa.Table.from_batches(batches, group.schema))
     if not tables:
         raise DataError(f"{redact(location)} has no rows. Check the path.")
     try:
@@ -118,7 +119,8 @@ def _lines(text: str) -> list[str]:
 
 
 def _from_json(text: str, name: str, on: str, reader: TextReader) -> UserTable:
-    origins, rows = [], []
+    origins = []
+    rows = []
     for record in JsonReader(reader).records_in(text, name):
         if isinstance(record.value, DataError):
             raise record.value
@@ -196,7 +198,8 @@ def _typed_values(values: list[Any]) -> tuple[Any, Type]:
         return pa.array(list(map(plain, values)) if kind == "text" else values, arrow_type(kind)), kind
     if kinds == {int} and np.abs(np.array([each or 0 for each in values], float)).max() < 1 << 62:
         return pa.array(values, pa.int64()), "int"
-    rows, types = [{"it": plain(value)} for value in values], ColumnTypes({"it": "null"})
+    rows = [{"it": plain(value)} for value in values]
+    types = ColumnTypes({"it": "null"})
     for row in rows:
         types.add(row)
     columns = types.columns()

@@ -46,7 +46,8 @@ def dataset_card(manifest: Manifest, members: list[str]) -> bytes:
         for name, table in manifest.tables.items()
     ]
     if manifest.layout == ADOPTED:
-        front, about = "", "An index of WebDataset tars that lie elsewhere. `dataset.json` says where."
+        front = ""
+        about = "An index of WebDataset tars that lie elsewhere. `dataset.json` says where."
     else:
         front = _front_matter(manifest, members)
         about = (

@@ -52,7 +52,9 @@ class CheckedClip:
     """A clip that is known to fit the format."""
 
     def __init__(self, clip: Clip) -> None:
-        self.time, self.audio, self._span = tuple(clip.time), clip.audio, clip.span
+        self.time = tuple(clip.time)
+        self.audio = clip.audio
+        self._span = clip.span
         self.meta: dict[str, Any] = plain(clip.meta) if clip.meta else {}
         self.absent = sorted(name for name, value in clip.tensors.items() if value is None)
         self.tensors = {name: RawTensor.of(value) for name, value in clip.tensors.items() if value is not None}

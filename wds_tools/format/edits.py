@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 from wds_tools.format.files import StoredFile
 from wds_tools.format.metadata import Columns
 
-PLACE, ADD_COLUMNS, ADD_TENSORS, HIDE, REVERT = "place", "add_columns", "add_tensors", "hide", "revert"
+PLACE = "place"
+ADD_COLUMNS = "add_columns"
+ADD_TENSORS = "add_tensors"
+HIDE = "hide"
+REVERT = "revert"
 KINDS = (PLACE, ADD_COLUMNS, ADD_TENSORS, HIDE, REVERT)
 
 

@@ -64,7 +64,8 @@ def index_schema(names: Sequence[str], columns: Columns) -> Any:
 
 def samples_to_arrow(samples: Sequence[Sample], columns: Columns) -> Any:
     names = list(dict.fromkeys(name for sample in samples for name in sample.tensors))
-    schema, nothing = index_schema(names, columns), Stored()
+    schema = index_schema(names, columns)
+    nothing = Stored()
     values: list[Sequence[Any]] = [[getattr(sample, name) for sample in samples] for name in SAMPLE_COLUMNS]
     for name in names:
         values += zip(*(sample.tensors.get(name, nothing) for sample in samples), strict=True)

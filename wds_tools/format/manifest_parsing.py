@@ -54,7 +54,8 @@ def manifest_from_json(document: Any, name: str) -> Manifest:
     if type(version) is int and version > NEWEST_VERSION:
         raise DataError(f"{name} has format version {version}; this release reads {NEWEST_VERSION}. Upgrade wds-tools.")
     try:
-        layout, revision = _get(document, "layout", str), _get(document, "revision", int)
+        layout = _get(document, "layout", str)
+        revision = _get(document, "revision", int)
         tables = {name: _table(name, each, layout, revision) for name, each in _get(document, "tables", dict).items()}
         inputs = _get(document, "inputs", dict)
         _need(1 <= revision <= _MAX_REVISIONS, "revision")
@@ -86,7 +87,8 @@ def _get(document: Any, name: str, kind: type) -> Any:
 def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
     if not re.fullmatch(rf"{ADDED}\d{{1,9}}", name):
         check_table_name(name)
-    columns, references = _get(document, "columns", dict), _get(document, "references", dict)
+    columns = _get(document, "columns", dict)
+    references = _get(document, "references", dict)
     _need(all(map(is_type, columns.values())), f"a column type of {name}")
     _need(all(each in columns and isinstance(to, str) for each, to in references.items()), f"a reference of {name}")
     shards = tuple(_file(each, revision) for each in _get(document, "shards", list))

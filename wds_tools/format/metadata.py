@@ -102,17 +102,24 @@ def plain(value: Any, depth: int = 0) -> Any:
     raise DataError(f"a {kind.__name__} cannot be metadata. Use numbers, text, bytes, dates, lists and dicts")
 
 
+def _type_of_integer(value: int) -> Type:
+    if abs(value) <= 1 << 53:  # a float holds it exactly
+        return "small" if value >= 0 else "small negative"
+    if not -(1 << 63) <= value < 1 << 64:
+        return "json"
+    if value < 0:
+        return "int"
+    return "large" if value < 1 << 63 else "uint"
+
+
 def _type_of(value: Any) -> Type:
     kind = type(value)
     if kind is int:
-        if abs(value) <= 1 << 53:
-            return "small" if value >= 0 else "small negative"
-        if not -(1 << 63) <= value < 1 << 64:
-            return "json"
-        return "int" if value < 0 else "large" if value < 1 << 63 else "uint"
+        return _type_of_integer(value)
     if kind is list:
+        telling_items = (min(value), max(value)) if _all_ints(value) else value
         item = "null"
-        for each in (min(value), max(value)) if _all_ints(value) else value:
+        for each in telling_items:
             item = _merge(item, _type_of(each))
         return [item]
     if kind is dict:
@@ -192,9 +199,10 @@ def check_appendable(stored: Columns, needed: Columns) -> None:
 
 
 def is_type(kind: Type, depth: int = 0) -> bool:
-    if isinstance(kind, list | dict):
-        inner = list(kind.values()) if isinstance(kind, dict) else kind[:1] * (len(kind) == 1)
-        return depth <= MAX_DEPTH and bool(inner) and all(is_type(each, depth + 1) for each in inner)
+    if isinstance(kind, list):
+        return depth <= MAX_DEPTH and len(kind) == 1 and is_type(kind[0], depth + 1)
+    if isinstance(kind, dict):
+        return depth <= MAX_DEPTH and bool(kind) and all(is_type(each, depth + 1) for each in kind.values())
     return isinstance(kind, str) and kind in _SCALARS
 
 

@@ -106,7 +106,8 @@ class ShardWriter:
                 "Store what is large as a tensor."
             )
         for start, stop, tensors in clip.spans(span):
-            key, offset = make_key(stem, start, stop), self.size
+            key = make_key(stem, start, stop)
+            offset = self.size
             text = about.of_span(start, stop)
             self._begin(f"{key}.json", len(text), text)
             stored = dict.fromkeys([] if start else clip.absent, Stored(ABSENT))
@@ -137,7 +138,8 @@ class ShardWriter:
         self._put(bytes(-self.size % BLOCK) + member_header(name, size) + first)
 
     def _payload(self, kind: str, data: memoryview) -> Stored:
-        offset, own = self.size, xxhash.xxh3_64()
+        offset = self.size
+        own = xxhash.xxh3_64()
         for begin in range(0, len(data), _PIECE):
             piece = data[begin : begin + _PIECE]
             own.update(piece)

@@ -31,8 +31,12 @@ def gunzip(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
     try:
         for piece in pieces:
             data = bytes(piece)
-            while data := data.lstrip(b"\0") if unzip.eof else data:
-                unzip = zlib.decompressobj(31) if unzip.eof else unzip  # gzip files may be joined
+            while data:
+                if unzip.eof:  # gzip files may be joined, or padded with zeros
+                    data = data.lstrip(b"\0")
+                    if not data:
+                        break
+                    unzip = zlib.decompressobj(31)
                 yield memoryview(unzip.decompress(data, PIECE))
                 data = unzip.unused_data if unzip.eof else unzip.unconsumed_tail
         yield memoryview(unzip.flush())
@@ -47,7 +51,8 @@ class Stream:
 
     def __init__(self, pieces: Iterable[memoryview]) -> None:
         self.position = 0
-        self._pieces, self._held = iter(pieces), memoryview(b"")
+        self._pieces = iter(pieces)
+        self._held = memoryview(b"")
 
     def at_end(self) -> bool:
         while not len(self._held):
@@ -81,7 +86,8 @@ class Stream:
         return digest.intdigest()
 
     def _take_held(self, size: int) -> memoryview:
-        view, self._held = self._held[:size], self._held[size:]
+        view = self._held[:size]
+        self._held = self._held[size:]
         self.position += len(view)
         return view
 
@@ -134,7 +140,8 @@ def walk(stream: Stream) -> Iterator[Member]:
         member = Member(extended.get("path", header.name), kind, begin, stream.position, size)
         yield member
         stream.skip_to(member.offset + size + -size % BLOCK)
-        extended, begin = {}, stream.position
+        extended = {}
+        begin = stream.position
 
 
 def _parse(block: bytes, at: int) -> tarfile.TarInfo:
@@ -143,24 +150,31 @@ def _parse(block: bytes, at: int) -> tarfile.TarInfo:
     except (tarfile.TarError, ValueError):
         header = None
     if header is None or header.size < 0:
-        raise BrokenTarError(f"the header at byte {at:,} is damaged" + ", or this is not a tar" * (not at))
+        doubt = "" if at else ", or this is not a tar"
+        raise BrokenTarError(f"the header at byte {at:,} is damaged{doubt}")
     return header
 
 
 def _extension(kind: bytes, data: bytes, at: int) -> dict[str, str]:
+    """What an extended header says about the member that follows it."""
     if kind in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
-        return {
-            "path" if kind == tarfile.GNUTYPE_LONGNAME else "link": data.partition(b"\0")[0].decode(
-                errors="backslashreplace"
-            )
-        }
-    records, position = {}, 0
+        name = "path" if kind == tarfile.GNUTYPE_LONGNAME else "link"
+        return {name: data.partition(b"\0")[0].decode(errors="backslashreplace")}
+    records = _pax_records(data, at)
+    return {} if kind == tarfile.XGLTYPE else records
+
+
+def _pax_records(data: bytes, at: int) -> dict[str, str]:
+    """Each record is `LENGTH NAME=VALUE` and a line end, where LENGTH counts the whole record."""
+    records = {}
+    position = 0
     while position < len(data) and data[position]:
         digits = data[position : position + 9].partition(b" ")[0]
         record = data[position : position + int(digits)] if digits.isdigit() else b""
         name, equals, value = record[len(digits) + 1 : -1].decode(errors="backslashreplace").partition("=")
-        if not (equals and record.endswith(b"\n")) or name == "size" and not (value.isdecimal() and len(value) < 20):
+        is_bad_size = name == "size" and not (value.isdecimal() and len(value) < 20)
+        if not equals or not record.endswith(b"\n") or is_bad_size:
             raise BrokenTarError(f"the PAX header at byte {at:,} is damaged")
         records[name] = value
         position += len(record)
-    return {} if kind == tarfile.XGLTYPE else records
+    return records

@@ -148,7 +148,9 @@ class RawTensor:
         return TensorType(self.dtype, self.bits.shape)
 
     def cut(self, axis: int, start: int, stop: int) -> "RawTensor":
-        return RawTensor(self.dtype, self.bits[(slice(None),) * axis + (slice(start, stop),)])
+        index = [slice(None)] * self.bits.ndim
+        index[axis] = slice(start, stop)
+        return RawTensor(self.dtype, self.bits[tuple(index)])
 
     def row(self, number: int) -> "RawTensor":
         return RawTensor(self.dtype, self.bits[number, ...])
@@ -170,7 +172,8 @@ def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, tuple[str, ...
 def _header_of(tensors: tuple[tuple[str, TensorType], ...]) -> tuple[bytes, tuple[str, ...]]:
     types = dict(tensors)
     names = sorted(types, key=lambda name: (_RANKS[types[name].dtype.label], name))
-    fields, offset = {}, 0
+    fields = {}
+    offset = 0
     for name in names:
         dtype, shape = kind = types[name]
         counted = [*shape[:-1], 2 * shape[-1]] if dtype.label == "F4" else shape
@@ -206,11 +209,13 @@ def read_header(read: Callable[[int], bytes], size: int) -> Header:
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise DataError("the safetensors header's __metadata__ must map text to text")
     placed = sorted(((*_parse_field(name, field), name) for name, field in fields.items()), key=lambda each: each[:2])
-    tensors, end = {}, 0
+    tensors = {}
+    end = 0
     for begin, stop, kind, name in placed:
         if begin != end:
             raise DataError(f"tensor {name} begins at byte {begin:,}, but the one before it ends at {end:,}")
-        tensors[name], end = (kind, 8 + length + begin), stop
+        tensors[name] = (kind, 8 + length + begin)
+        end = stop
     if 8 + length + end != size:
         fault = "is cut off" if size < 8 + length + end else "has stray bytes at its end"
         raise DataError(f"it {fault}: the header describes {8 + length + end:,} bytes, but there are {size:,}")

@@ -92,19 +92,26 @@ def resolve_time(rules: Sequence[TimeRule], shapes: Mapping[str, tuple[int, ...]
     present = [rule for rule in rules if rule.name in shapes]
     if present and present[0] is not rules[0]:
         raise DataError(f"it has {present[0].name} but not the main tensor, {rules[0].name}. Check --time-axis")
-    axes, steps = [], 0
-    for name, axis, causal in present:
-        shape = shapes[name]
-        if not -len(shape) <= axis < len(shape):
-            raise DataError(f"{name} has shape {list(shape)}, so no axis {axis}. Check --time-axis")
-        length = shape[axis]
-        steps = steps or length
+    axes = []
+    steps = 0
+    for rule in present:
+        shape = shapes[rule.name]
+        if not -len(shape) <= rule.axis < len(shape):
+            raise DataError(f"{rule.name} has shape {list(shape)}, so no axis {rule.axis}. Check --time-axis")
+        length = shape[rule.axis]
+        steps = steps or length  # the main tensor comes first
         if not steps:
-            raise DataError(f"the main tensor, {name}, is empty along its time axis")
-        if causal and length != causal * (steps - 1) + 1:
-            needed = causal * (steps - 1) + 1
-            raise DataError(f"{name} has {length} items, but causal{causal} needs {needed} beside {steps} steps")
-        common = math.gcd(length, steps)
-        pace = (causal, 1 - causal, 1) if causal else (length // common, 0, steps // common)
-        axes.append(TimeAxis(name, axis % len(shape), *pace))
+            raise DataError(f"the main tensor, {rule.name}, is empty along its time axis")
+        axes.append(TimeAxis(rule.name, rule.axis % len(shape), *_pace(rule, length, steps)))
     return tuple(axes)
+
+
+def _pace(rule: TimeRule, length: int, steps: int) -> tuple[int, int, int]:
+    """A TimeAxis's a, b and c, for a tensor of `length` items beside a main one of `steps`."""
+    if not rule.causal:
+        common = math.gcd(length, steps)
+        return length // common, 0, steps // common
+    needed = rule.causal * (steps - 1) + 1
+    if length != needed:
+        raise DataError(f"{rule.name} has {length} items, but causal{rule.causal} needs {needed} beside {steps} steps")
+    return rule.causal, 1 - rule.causal, 1

@@ -1,116 +1,151 @@
 """Facts as one web page that needs nothing else. Every piece of a user's text is escaped."""
 
 import base64
-from collections.abc import Callable, Iterator, Sequence
-from html import escape
+import html
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from wds_tools.dataset.clips import ClipReader
 from wds_tools.dataset.opened import Dataset
-from wds_tools.dataset.table import Table
 from wds_tools.inspecting.facts import Facts
-from wds_tools.inspecting.pictures import picture
-from wds_tools.inspecting.text import table_heading, tables_of, type_text
-from wds_tools.units import show_size
+from wds_tools.inspecting.figures import Figure, figures
+from wds_tools.inspecting.text import column_type_text, commonest, counts_by_type, table_heading, tables_of
+from wds_tools.units import printable, show_size
 
 _BARS = 8
-_CLIPS = 4
-_CLIP_BYTES = 512 << 20
+_REVISIONS_SHOWN = 12
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1080px; margin: 2em auto; padding: 0 1em; color: #1c2430 }
-h1 { font-size: 1.4em; overflow-wrap: anywhere; margin-bottom: 0 } h2 { border-top: 1px solid #ccd; padding-top: .8em }
-h2 small, .quiet { color: #5b6572; font-weight: normal; font-size: 14px } h3 { font-size: 1em; margin: 0 0 .3em }
-.cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.2em 2em }
-table { width: 100%; border-collapse: collapse; font-size: 13px } td { padding: 1px 4px; white-space: nowrap }
-td.bar { width: 100% } td.bar div { background: #2166ac; height: 11px; min-width: 1px }
-td.count { text-align: right }
-figure { margin: 1.2em 0 } figcaption { overflow-wrap: anywhere }
+body { overflow-wrap: anywhere }
+h1 { font-size: 1.4em; margin-bottom: 0 }
+h2 { border-top: 1px solid #ccd; padding-top: .8em }
+h3 { font-size: 1em; margin: 0 0 .3em }
+small, .quiet { color: #5b6572; font-weight: normal; font-size: 14px }
+ol { padding-left: 2.5em; margin: .5em 0 }
+.added { background: #fde9d4; color: #7a3a00; border-radius: 3px; padding: 0 .4em; font-size: 12px }
+.added { white-space: nowrap; font-weight: normal }
+.cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); gap: 1.2em 2em }
+.bars { display: grid; grid-template-columns: fit-content(62%) 1fr max-content; gap: 1px 8px; font-size: 13px }
+.bars { align-items: center }
+.bar { background: #2166ac; height: 11px; min-width: 1px }
+.count { text-align: right }
+figure { margin: 0 }
 pre { background: #f2f4f7; padding: 1em; overflow: auto }
-img { image-rendering: pixelated; height: 170px; max-width: 100%; object-fit: contain; object-position: left }
+img { image-rendering: pixelated; height: 170px; max-width: 100%; object-fit: contain; object-position: left top }
 """
 
 
-def _bars(title: str, items: Sequence[tuple[str, int]]) -> str:
-    if len(items) > _BARS + 1:
-        items = [*items[:_BARS], (f"{len(items) - _BARS:,} others", sum(count for _, count in items[_BARS:]))]
-    top = max((count for _, count in items), default=0) or 1
-    rows = "".join(
-        f'<tr><td>{escape(label)}<td class=bar><div style="width:{100 * count // top}%"></div><td class=count>{count:,}'
-        for label, count in items
-    )
-    return f"<section><h3>{escape(title)}</h3><table>{rows}</table></section>" if items else ""
+def _text(value: object) -> str:
+    """A character that reverses the text after it is spelled out too."""
+    return html.escape(printable(str(value), keep="\n"))
 
 
-def _histogram(values: Sequence[int], weights: Sequence[int], spell: Callable[[int], str]) -> list[tuple[str, int]]:
-    if len(set(values)) <= _BARS:
-        totals = {
-            value: sum(weight for each, weight in zip(values, weights, strict=True) if each == value)
-            for value in set(values)
-        }
-        return [(spell(value), totals[value]) for value in sorted(totals)]
-    counts, edges = np.histogram(values, _BARS, weights=weights)
-    return [
-        (f"{spell(int(low))} to {spell(int(high))}", int(n))
-        for low, high, n in zip(edges, edges[1:], counts, strict=False)
+def _name(name: str, added: list[str]) -> str:
+    return _text(name) + (" <span class=added>added</span>" if name in added else "")
+
+
+def _cards(cards: Iterable[str]) -> str:
+    return f"<div class=cards>{''.join(cards)}</div>"
+
+
+def _bars(heading: str, items: list[tuple[str, int]]) -> str:
+    """A card with a bar for each label. `heading` is HTML."""
+    if not items:
+        return ""
+    items = commonest(items, _BARS, "others")
+    longest = max(max(count for _, count in items), 1)
+    rows = []
+    for label, count in items:
+        bar = f'<div class=bar style="width:{100 * count // longest}%"></div>'
+        rows.append(f"<span>{_text(label)}</span>{bar}<span class=count>{count:,}</span>")
+    return f"<section><h3>{heading}</h3><div class=bars>{''.join(rows)}</div></section>"
+
+
+def _histogram(counts: Mapping[int, int], spell: Callable[[int], str]) -> list[tuple[str, int]]:
+    if len(counts) <= _BARS:
+        return [(spell(value), counts[value]) for value in sorted(counts)]
+    totals, edges = np.histogram(list(counts), _BARS, weights=list(counts.values()))
+    labels = [f"{spell(int(low))} to {spell(int(high))}" for low, high in zip(edges, edges[1:], strict=False)]
+    return list(zip(labels, map(int, totals), strict=True))
+
+
+def _table_cards(table: Facts, added_tensors: list[str]) -> Iterator[str]:
+    if buckets := table["buckets"]:
+        heading = f"Buckets <small>by the shape of {_text(buckets['tensor'])}</small>"
+        yield _bars(heading, counts_by_type(buckets["shapes"]))
+    clips_by_steps = {int(steps): count for steps, count in table["steps"].items()}
+    yield _bars("Clips by length <small>in steps</small>", _histogram(clips_by_steps, str))
+    sizes, counts = np.unique(table["shard_sizes"], return_counts=True)
+    yield _bars("Shards by size", _histogram(dict(zip(sizes.tolist(), counts.tolist(), strict=True)), show_size))
+    for tensor, types in table["tensors"].items():
+        yield _bars(_name(tensor, added_tensors), counts_by_type(types))
+
+
+def _table_section(name: str, table: Facts, facts: Facts) -> str:
+    is_split = name in facts["splits"]  # edits add nothing to shared tables
+    added_tensors = facts.get("added_tensors", []) if is_split else []
+    added_columns = facts.get("added_columns", []) if is_split else []
+    section = f"<h2>{_text(name)} <small>{table_heading(table)}</small></h2>"
+    section += _cards(_table_cards(table, added_tensors))
+    columns = [
+        f"{_name(column, added_columns)} <small>({_text(column_type_text(column_type))})</small>"
+        for column, column_type in table["columns"].items()
     ]
+    if columns:
+        section += f"<p><b>Metadata:</b> {', '.join(columns)}</p>"
+    return section
 
 
-def _table_section(name: str, facts: Facts) -> str:
-    sizes, steps = facts["shard_sizes"], facts["steps"]
-    cards = [_bars("Shards by size", _histogram(sizes, [1] * len(sizes), show_size))]
-    cards.append(_bars("Clips by length, in steps", _histogram(list(map(int, steps)), list(steps.values()), str)))
-    cards += [
-        _bars(tensor, [(type_text(kind), kind["count"]) for kind in kinds])
-        for tensor, kinds in facts["tensors"].items()
-    ]
-    columns = f"<p class=quiet>Metadata: {escape(', '.join(facts['columns']))}</p>" if facts["columns"] else ""
-    return (
-        f"<h2>{escape(name)} <small>{table_heading(facts)}</small></h2><div class=cards>{''.join(cards)}</div>{columns}"
-    )
+def _revisions_section(facts: Facts) -> str:
+    """The newest come first, and a long history is folded away."""
+    items = []
+    for number, changes in enumerate(facts["revisions"], 1):
+        text = _text(" ".join(changes))
+        if number in facts["reverted"]:
+            text = f"<s>{text}</s> <small>reverted</small>"
+        items.append(f"<li value={number}>{text}")
+    items.reverse()
+    section = f"<h2>Revisions</h2><ol>{''.join(items[:_REVISIONS_SHOWN])}</ol>"
+    if older := items[_REVISIONS_SHOWN:]:
+        section += f"<details><summary>{len(older):,} older</summary><ol>{''.join(older)}</ol></details>"
+    return section
 
 
-def _caption(dataset: Dataset, table: Table, row: int) -> str:
-    meta = table.meta([row])[0]
-    for column, target in table.info.references.items():
-        for number in np.ravel(meta[column])[:1].tolist() if meta[column] is not None else ():
-            meta = dataset.table(target).meta([number])[0] | meta
-    return str(next(filter(None, map(meta.get, ("caption", "text", "prompt"))), ""))[:600]
+def _figure(figure: Figure) -> str:
+    title = f"<b>{_text(figure.clip)}</b> <small>{_text(figure.tensor)}</small>"
+    image = ""
+    if figure.png:
+        image = f'<img alt="" src="data:image/png;base64,{base64.b64encode(figure.png).decode()}">'
+    return f"<figure><figcaption>{title}<br>{_text(figure.caption)}</figcaption>{image}</figure>"
 
 
-def _figures(dataset: Dataset) -> Iterator[str]:
-    table = dataset.table(dataset.splits[0])
-    for row in np.unique(np.linspace(0, len(table) - 1, _CLIPS).astype(int)).tolist():
-        image, about = "", ""
-        if sum(span.size for name in table.tensors for span in table.holder(name).spans(name, row)) <= _CLIP_BYTES:
-            clip = ClipReader(dataset, table).read(row)
-            tensors = {name: each for name, each in clip.tensors.items() if each and each.bits.size}
-            if tensors:
-                name = (
-                    clip.time[0].name
-                    if clip.time
-                    else max(tensors, key=lambda name: (tensors[name].bits.ndim, tensors[name].bits.size))
-                )
-                data = base64.b64encode(picture(tensors[name], clip.time[0].axis if clip.time else None)).decode()
-                image, about = (
-                    f'<img alt="" src="data:image/png;base64,{data}">',
-                    f"{name}, {tensors[name].type.shown()}",
-                )
-        title = f"<b>{escape(table.ids([row])[0])}</b> <span class=quiet>{escape(about)}</span>"
-        yield f"<figure><figcaption>{title}<br>{escape(_caption(dataset, table, row))}</figcaption>{image}</figure>"
+def _subtitle(facts: Facts) -> str:
+    parts = [facts["layout"]]
+    if "revision" in facts:
+        parts.append(f"revision {facts['revision']}")
+    if facts["shared"]:
+        parts.append(f"sharing saves {show_size(facts['saved_by_sharing'])}")
+    return _text(", ".join(parts))
 
 
 def page(facts: Facts, dataset: Dataset | None) -> str:
-    saved = f"; sharing saves {show_size(facts['saved_by_sharing'])}" if facts["shared"] else ""
-    sections = [_table_section(name, table) for name, table in tables_of(facts).items()]
+    """Without a `dataset`, the facts are those of someone's tars."""
+    first_table, *other_tables = (_table_section(name, table, facts) for name, table in tables_of(facts).items())
+    sections = [first_table]
     if dataset:
-        sections.insert(1, f"<h2>Some clips <small>channels down, time across</small></h2>{''.join(_figures(dataset))}")
-    title = escape(facts["location"].rstrip("/").rpartition("/")[2])
+        sections.append(_revisions_section(facts))
+        sections.append("<h2>Some clips <small>channels down, time across</small></h2>")
+        sections.append(_cards(map(_figure, figures(dataset))))
+    sections += other_tables
+    sections.append(f"<h2>Loading it</h2><pre>{_text(facts['snippet'])}</pre>")
+    if advice := facts.get("advice"):
+        sections.append(f"<p>{_text(advice)}</p>")
+
+    title = _text(facts["location"].rstrip("/").rpartition("/")[2])
     return (
         '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
         f'<meta http-equiv=Content-Security-Policy content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>"
-        f"<p class=quiet>{escape(facts['layout'])}{saved}</p>"
-        f"{''.join(sections)}<h2>Loading it</h2><pre>{escape(facts['snippet'])}</pre></html>\n"
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><p class=quiet>{_subtitle(facts)}</p>"
+        f"{''.join(sections)}</html>\n"
     )

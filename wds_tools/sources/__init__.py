@@ -49,7 +49,8 @@ def make_source(
     precedent: Precedent | None = None,
 ) -> tuple[Layout, list[str]]:
     """The source, and a note on how its layout was told if `name` is None."""
-    files, notes = SourceFiles(path, storage_options), []
+    files = SourceFiles(path, storage_options)
+    notes = []
     settings: dict[str, Any] = {"path": path, "storage_options": storage_options}
     if name is None:
         name, evidence = detect(_ALL, files, settings, options)
@@ -64,11 +65,13 @@ def make_source(
         raise ValueError(f"A {name} source must be on a disk or on a store that can be listed. Download it first.")
     check_encoding(options.get("encoding"))
     given = dict(options)
-    for key in given.keys() & {key for key, each in known.items() if each.metadata.get("file")}:
+    file_options = [key for key in given if known[key].metadata.get("file")]
+    for key in file_options:
         file = files.at(given[key])
         if not file.exists():
             raise MissingFileError(f"{flag(key)} names {file}, which does not exist. Check the path.")
-        given[key] = given[key] if scheme_of(given[key]) else str(file)
+        if not scheme_of(given[key]):
+            given[key] = str(file)
     source = layout(precedent=precedent, listing=files, **settings, **given)
     source.prepare()
     return source, notes
@@ -98,7 +101,8 @@ def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
         return source.options(), {}
     if not isinstance(source, Layout):
         return {}, {}
-    options, inputs = {}, {}
+    options = {}
+    inputs = {}
     for name, each in options_of(type(source)).items():
         value = getattr(source, name)
         if name == "encoding" and value is None:
@@ -112,7 +116,8 @@ def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
 
 def recorded_options(path: str, name: str, manifest: Manifest, storage_options: StorageOptions) -> dict[str, Any]:
     """The inverse of `describe`, less any file that is not beside this source."""
-    files, found = SourceFiles(path, storage_options), dict(manifest.options)
+    files = SourceFiles(path, storage_options)
+    found = dict(manifest.options)
     for key, relative in manifest.inputs.items():
         if scheme_of(path) or scheme_of(relative):
             file = files.at(relative) if scheme_of(relative) else files.root / relative

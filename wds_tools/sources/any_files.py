@@ -25,11 +25,10 @@ from wds_tools.sources.sidecars import (
     sidecar_columns,
     split_by_hash,
 )
-from wds_tools.sources.tensor_files import TensorFile
+from wds_tools.sources.tensor_files import TENSOR_EXTENSIONS, TensorFile
 from wds_tools.sources.torch_files import DroppedObject, HasObjectsError, load_saved
 from wds_tools.units import require_fraction, some
 
-EXTENSIONS = ("safetensors", "npy", "npz", "pt", "pth")
 _SIDECARS = ("txt", "caption", "json")
 _LTX_LATENTS = ("latents", "audio_latents")
 _LTX_CONDITIONS = "conditions"
@@ -39,11 +38,13 @@ ClipFiles = list[tuple[str, SourcePath]]  # each with the NAME of its folder, or
 
 class _Folder:
     def __init__(
-        self, name: str, path: SourcePath, names: list[str] | None = None, extensions: Sequence[str] = EXTENSIONS
+        self, name: str, path: SourcePath, names: list[str] | None = None, extensions: Sequence[str] = TENSOR_EXTENSIONS
     ) -> None:
-        self.name, self.path = name, path
+        self.name = name
+        self.path = path
         names = sorted(walk(path)) if names is None else names
-        self.clips, self.sidecars = by_stem(names, extensions), by_stem(names, _SIDECARS)
+        self.clips = by_stem(names, extensions)
+        self.sidecars = by_stem(names, _SIDECARS)
 
     def files_of(self, clip: str) -> ClipFiles:
         return [(self.name, self.path / name) for name in self.clips.get(clip, {}).values()]
@@ -62,7 +63,7 @@ class _Loaded:
 @dataclass(kw_only=True)
 class AnyFiles(Layout):
     layout = "files"
-    looks_for = f"files that end in .{', .'.join(EXTENSIONS)}"
+    looks_for = f"files that end in .{', .'.join(TENSOR_EXTENSIONS)}"
     telling_options = ("folder", "drop_objects")
 
     folder: Sequence[str] | Mapping[str, str] = option(
@@ -82,7 +83,9 @@ class AnyFiles(Layout):
             raise ValueError(f"Each --folder needs a name of its own, as in video=latents, got {some(self.folder)}.")
 
     def _ltx_root(self) -> SourcePath | None:
-        for root in (self.root, self.root / ".precomputed") if self.root.is_dir() else ():
+        if not self.root.is_dir():
+            return None
+        for root in (self.root, self.root / ".precomputed"):
             conditions = root / _LTX_CONDITIONS
             has_folders = conditions.is_dir() and any((root / name).is_dir() for name in _LTX_LATENTS)
             if has_folders and any(name.endswith(".pt") for name in walk(conditions)):
@@ -100,7 +103,8 @@ class AnyFiles(Layout):
 
     @staticmethod
     def trainer_lines(dataset: Dataset, split: str) -> str:
-        table, location = dataset.table(split), dataset.store.url
+        table = dataset.table(split)
+        location = dataset.store.url
         structure = table.values(STRUCTURE, [0])[0] if STRUCTURE in table.info.columns else None
         if structure and structure.startswith('["tuple"'):
             return (

@@ -15,6 +15,7 @@ from wds_tools.sources.arrow.paths import first_release_split, partition_columns
 from wds_tools.sources.arrow.values import is_decimal, python_rows
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.sidecars import TIME_AXIS_OPTION, check_timed_names
+from wds_tools.sources.tensor_files import TENSOR_SUFFIXES
 from wds_tools.units import counted, some
 
 _BATCH_BYTES = 32 << 20
@@ -41,9 +42,6 @@ class _Columns:
 
     def type_cells(self, row: dict[str, Any]) -> list[tuple[Any, Any]]:
         return [(row[f"{name}_shape"], row.get(f"{name}_dtype", "float32")) for name in self.triplets]
-
-
-_TENSOR_FILES = (".safetensors", ".npy", ".npz", ".pt", ".pth")
 
 
 @dataclass
@@ -77,7 +75,7 @@ class ArrowRows(Layout):
     def evidence(self) -> str | None:
         listing = self._files.listing()
         paths = [*listing.stamps, *listing.leftovers]  # a single file is listed whatever its name
-        return next((path for path in paths if not path.endswith(_TENSOR_FILES)), None)
+        return next((path for path in paths if not path.endswith(TENSOR_SUFFIXES)), None)
 
     def earlier_table(self, entry: Entry) -> str:
         path, _ = entry.group  # type: ignore[misc]
@@ -129,10 +127,12 @@ class ArrowRows(Layout):
 
     def _scan_file(self, path: str, stamp: str) -> list[Entry | DataError]:
         entries: list[Entry | DataError] = []
-        name, table = self._files.name(path), split_of(path)
+        name = self._files.name(path)
+        table = split_of(path)
         with self._files.faults(path):
             for number, group in enumerate(self._files.groups(path)):
-                columns, place = self._columns(group.schema), (path, number)
+                columns = self._columns(group.schema)
+                place = (path, number)
                 self._found.tensors.update(columns.triplets + columns.nested)
                 self._found.maybe_numbers.update(each.name for each in group.schema if is_decimal(each.type))
                 partition = self._partition(path, group.schema)
@@ -162,7 +162,8 @@ class ArrowRows(Layout):
         opened: dict[str, list[RowGroup]] = {}
         for place, members in groupby(entries, lambda entry: entry.group):
             path, number = place
-            wanted, done = list(members), 0
+            wanted = list(members)
+            done = 0
             try:
                 with self._files.faults(path):
                     opened = {path: opened.get(path) or self._files.groups(path)}
@@ -181,10 +182,13 @@ class ArrowRows(Layout):
             return
         # Few rows at a time: eight large ones would pass Arrow's limit of 2 GiB to an array.
         rows = min(max(1, _BATCH_BYTES // max(1, *(entry.size for entry in entries))), 1024)
-        batches, batch, first = group.batches(columns.payload + columns.types, rows), (), 0
+        batches = group.batches(columns.payload + columns.types, rows)
+        batch = ()
+        first = 0
         for entry in entries:
             while entry.ref >= first + len(batch):
-                first, batch = first + len(batch), ()
+                first = first + len(batch)
+                batch = ()
                 batch = next(batches, None)  # type: ignore[assignment]
                 if batch is None:
                     raise DataError(f"{entry.origin}: the row is gone. Do not change a source while it converts")

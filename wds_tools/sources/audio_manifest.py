@@ -23,7 +23,8 @@ from wds_tools.sources.files import SourcePath, find, relative_name, size_and_st
 from wds_tools.sources.json_files import Record
 
 REFERENCES = "shared/references"
-_RUN_LINES, _RUN_BYTES = 256, 1 << 20
+_RUN_LINES = 256
+_RUN_BYTES = 1 << 20
 _LINKS = {"ref_audio": REFERENCES}
 _SUFFIXES = (".jsonl", ".json", ".ndjson")
 _KNOWN = ("id", "text_ids", "offset", "duration", "is_prompt", "ref_audio", "ref_duration")
@@ -170,7 +171,8 @@ class AudioManifest(Layout):
             if not isinstance(text, str) or not text.strip():
                 raise DataError(f"{key} must be a path, or an object with path, bytes or array. Mend the line")
             held = find(text, place.folders)
-            shown, name = str(held), relative_name(held, place.root)
+            shown = str(held)
+            name = relative_name(held, place.root)
             stamp = f"{size_and_stamp(held)[1]} {name}"
             recording = probe_once(held, stamp, self.first_release_rules)
         ref = _Audio(held, recording)

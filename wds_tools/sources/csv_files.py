@@ -57,7 +57,9 @@ class CsvFile:
         """Arrow arrays of text by title, as it is written; and the line of each row."""
         if regular := self._regular_columns():
             return regular
-        lines, cells, width = array("q"), [], len(self.header)
+        lines = array("q")
+        cells = []
+        width = len(self.header)
         for line, row in self._rows():
             if len(row) != width:
                 if fault := self._excess(row):

@@ -30,7 +30,9 @@ class StoredDatasets:
     def __init__(self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None) -> None:
         if shuffle is not None:
             require_integer("shuffle, which is a seed,", shuffle, 0)
-        self._datasets, self._where, self._seed = datasets, where, shuffle
+        self._datasets = datasets
+        self._where = where
+        self._seed = shuffle
         self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
         for dataset in datasets:
             if dataset.layout == ADOPTED:
@@ -42,7 +44,8 @@ class StoredDatasets:
         first = self._datasets[0]
         if first.layout == ADOPTED:
             return {}
-        options, overlay = dict(first.manifest.options), first.manifest.overlay
+        options = dict(first.manifest.options)
+        overlay = first.manifest.overlay
         if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
             table = first.table(first.splits[0])
             options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
@@ -75,7 +78,9 @@ class StoredDatasets:
             yield f"Warning: more than one of the datasets has these ids, and each clip was kept: {some(repeated)}."
 
     def _entries(self, part: Chosen) -> Iterator[Entry]:
-        dataset, table, rows = self._datasets[part.dataset], part.table, part.rows
+        dataset = self._datasets[part.dataset]
+        table = part.table
+        rows = part.rows
         fingerprint = dataset.fingerprint
         facts = zip(rows.tolist(), table.ids(rows), table.meta(rows), _sizes(table)[rows].tolist(), strict=True)
         for row, clip, meta, size in facts:
@@ -142,7 +147,8 @@ def _check_agreement(first: Dataset, other: Dataset) -> None:
     if first.layout != other.layout:
         raise DataError(f"{both} have different layouts: {first.layout} and {other.layout}. {_APART}")
     shared = [name for name in first.table_names if name.startswith(SHARED) and other.has_table(name)]
-    ours, theirs = _tensor_kinds(first, shared), _tensor_kinds(other, shared)
+    ours = _tensor_kinds(first, shared)
+    theirs = _tensor_kinds(other, shared)
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
             raise DataError(f"{both} have different tensors: only one has {name}. {_APART}")

@@ -24,7 +24,8 @@ class SourceFiles:
     """A source's root. It is listed once, however many layouts look at it."""
 
     def __init__(self, location: Location, options: StorageOptions) -> None:
-        self._options, self._remote = options, Remote(options)
+        self._options = options
+        self._remote = Remote(options)
         self.root = self.at(location)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,7 +56,8 @@ def walk(root: SourcePath) -> Iterator[str]:
     if isinstance(root, RemotePath):
         yield from filter(is_kept, root.files_under())
         return
-    seen, waiting = set(), deque([""])
+    seen = set()
+    waiting = deque([""])
     while waiting:
         folder = waiting.popleft()
         status = os.stat(root / folder)

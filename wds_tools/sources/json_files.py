@@ -26,7 +26,8 @@ class Record(NamedTuple):
 
 class JsonReader:
     def __init__(self, text: TextReader, *, keep_nan: bool = False) -> None:
-        self._text, self._keep_nan = text, keep_nan
+        self._text = text
+        self._keep_nan = keep_nan
 
     def read(self, path: SourcePath) -> Any:
         return self.parse(self._text.read(path), path)
@@ -63,7 +64,8 @@ class JsonReader:
 
     def _streamed_lines(self, path: SourcePath) -> Iterator[Record]:
         with open_file(path) as file:
-            offset, number = 0, 0
+            offset = 0
+            number = 0
             while line := file.readline(MAX_LINE_BYTES):
                 number += 1
                 if text := _line_text(line):

@@ -101,7 +101,8 @@ class LatentTable(Layout):
             texts = ["" if text is None else text for text in texts]
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts) or texts[:1] != [""]:
             raise DataError(f'{path}: it must be a list of texts whose entry 0 is "". Mend it.')
-        size, stamp = 0, ""
+        size = 0
+        stamp = ""
         if self.text_embeds:
             file = TensorFile(self.files.at(self.text_embeds))
             for name in ("emb", "mask"):
@@ -109,7 +110,8 @@ class LatentTable(Layout):
                     raise DataError(
                         f"{file.path}: {name} has {rows:,} rows for {len(texts):,} captions. Encode them again."
                     )
-            size, stamp = file.size // len(texts), file.stamp
+            size = file.size // len(texts)
+            stamp = file.stamp
         for row, text in enumerate(texts):
             origin = f"{path}, entry {row}"
             yield Entry(
@@ -126,7 +128,8 @@ class LatentTable(Layout):
             meta[name] = meta[name].replace("\\", "/")
         if meta["latent_file"] not in files:
             files[meta["latent_file"]] = TensorFile(find(line["latent_file"], [self.root]))
-        file, row = files[meta["latent_file"]], meta["latent_row"]
+        file = files[meta["latent_file"]]
+        row = meta["latent_row"]
         if not 0 <= row < (rows := file.need("latents", 3)[0]):
             raise DataError(f"latent_row is {row}, but {file.path} has {counted(rows, 'row')}. Mend the line")
         if "caption_ids" in meta:

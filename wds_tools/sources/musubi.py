@@ -80,7 +80,8 @@ class MusubiCache(Layout):
             if isinstance(text, DataError):
                 raise DataError(f"its text cannot be read: {text}")
             _check_names(file, text)
-            clip, row = _entry("train", match.string, file), _entry(TEXT, text_name, text)
+            clip = _entry("train", match.string, file)
+            row = _entry(TEXT, text_name, text)
             clip.links = {"text": TEXT}
             clip.meta |= {
                 "stem": posixpath.basename(stem),
@@ -91,7 +92,8 @@ class MusubiCache(Layout):
             return clip, row
 
         chosen = [match for match in self._latent_names() if match["architecture"] == self.architecture]
-        texts, without_text = set(), []
+        texts = set()
+        without_text = []
         for found in map_files(lambda match: attempt(str(self.root / match.string), scan_one, match), chosen):
             if isinstance(found, DataError):
                 yield found

@@ -35,7 +35,8 @@ def _array(name: str, file: IO[bytes], size: int, shapes_only: bool, data: Calla
     shape, is_fortran, dtype = read_header(file)
     if dtype.hasobject:
         raise DataError(f"{name} holds pickled objects, and loading those could run code. Save plain arrays")
-    needed, present = math.prod(shape) * dtype.itemsize, size - file.tell()
+    needed = math.prod(shape) * dtype.itemsize
+    present = size - file.tell()
     if needed != present:
         raise DataError(f"{name} has {present:,} bytes, but {dtype} {list(shape)} needs {needed:,}. Write it again")
     if shapes_only and needed > _SMALL_BYTES and dtype.kind not in "SU":

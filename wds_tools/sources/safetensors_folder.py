@@ -19,11 +19,11 @@ from wds_tools.sources.sidecars import (
     sidecar_columns,
     split_by_hash,
 )
-from wds_tools.sources.tensor_files import TensorFile
+from wds_tools.sources.tensor_files import TENSOR_SUFFIXES, TensorFile
 from wds_tools.units import require_fraction, some
 
 _SUFFIX = ".safetensors"
-_OTHER_TENSORS = (".npy", ".npz", ".pt", ".pth")
+_OTHER_TENSORS = tuple(suffix for suffix in TENSOR_SUFFIXES if suffix != _SUFFIX)
 
 
 @dataclass(kw_only=True)
@@ -70,7 +70,8 @@ class SafetensorsFolder(Layout):
             yield f"Warning: {texts[0]} became a clip. If this is a musubi-tuner cache, pass --layout musubi."
 
     def _entry(self, name: str, tensors: set[str]) -> Entry:
-        file, clip = TensorFile(self._folder / name), name[: -len(_SUFFIX)]
+        file = TensorFile(self._folder / name)
+        clip = name[: -len(_SUFFIX)]
         tensors.update(file.shapes)
         for main in resolve_time(self._rules, file.shapes)[:1]:
             check_steps(main.name, file.shapes[main.name], main.axis)

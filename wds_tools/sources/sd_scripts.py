@@ -129,10 +129,12 @@ class SdScriptsCache(Layout):
                 raise DataError(f"others have a text file, but {self._text_name(each.stem)} is missing. Cache it too")
             text = text_entry(self._text_name(each.stem))
             for clip in clips:
-                clip.links, clip.meta["text"] = {"text": TEXT}, text.id
+                clip.links = {"text": TEXT}
+                clip.meta["text"] = text.id
             return [text, *clips]
 
-        seen_texts, others = set(), []
+        seen_texts = set()
+        others = []
         folders: Counter[tuple[str, int]] = Counter()
         scanned = map_files(lambda each: attempt(str(self.root / each.name), scan_one, each), caches)
         for each, entries in zip(caches, scanned, strict=True):
@@ -163,7 +165,8 @@ class SdScriptsCache(Layout):
     def _clip_entries(self, cache_file: _Cache, caption_name: str | None) -> list[Entry]:
         """One for each resolution in the file."""
         path = self.root / cache_file.name
-        arrays, stamp = load_npz(path, shapes_only=True), size_and_stamp(path)[1]
+        arrays = load_npz(path, shapes_only=True)
+        stamp = size_and_stamp(path)[1]
         if cache_file.architecture and not _endings(arrays):
             raise DataError(f"it has no latents, only: {some(list(arrays))}. Delete it, and cache it again")
         folder = re.fullmatch(r"(\d+)_(.*)", posixpath.basename(posixpath.dirname(cache_file.name)) or self.root.name)
@@ -204,7 +207,8 @@ class SdScriptsCache(Layout):
         outputs = list(_OUTPUTS.get(self.architecture or "", arrays))
         if missing := [output for output in outputs if output not in arrays]:
             raise DataError(f"{path} lacks {some(missing)}. Delete it, and cache it again")
-        size, stamp = sum(array.nbytes for array in arrays.values()), size_and_stamp(path)[1]
+        size = sum(array.nbytes for array in arrays.values())
+        stamp = size_and_stamp(path)[1]
         meta = {"outputs": outputs}
         return Entry(table=TEXT, id=name[:-4], size=size, meta=meta, ref=(name, None), origin=str(path), stamp=stamp)
 

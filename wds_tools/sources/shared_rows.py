@@ -27,7 +27,8 @@ class SharedRows:
     """`kept` has the rows to write, each with its new id. The converter numbers them in that order."""
 
     def __init__(self, datasets: Sequence[Dataset], clips: Sequence[Chosen]) -> None:
-        self._datasets, self._clips = datasets, clips
+        self._datasets = datasets
+        self._clips = clips
         self.kept: list[tuple[Chosen, list[str]]] = []
         self._new_ids: dict[tuple[int, str], dict[int, str]] = {}  # by dataset and table, then by the old number
         names = {name for dataset in datasets for name in dataset.table_names if name.startswith(SHARED)}
@@ -49,7 +50,8 @@ class SharedRows:
             merges = len(tables) > 1 or bool(table.info.numbered_by_id)
             contents = _contents(table) if merges else []
             new_ids = self._new_ids[number, name] = {}
-            rows, ids = [], []
+            rows = []
+            ids = []
             needed = self._needed_rows(number, table)
             for row, old_id in zip(needed.tolist(), table.ids(needed), strict=True):
                 own_id = "" if old_id == str(row) else old_id  # DatasetWriter names a row by its number

@@ -19,6 +19,7 @@ CHUNK_FRAMES = 17
 CHUNK_LATENTS = 5
 START_FRAMES = "shared/start_frames"
 SILENCE = "shared/silence"
+_START_CHUNKS = range(0, 49, 3)  # those that may have a start frame
 _STREAM = "stream.safetensors"
 _SILENCE_FILE = "silence_audio.safetensors"
 
@@ -57,7 +58,8 @@ class StreamCache(Layout):
 
     @staticmethod
     def size_as_examples(dataset: Dataset) -> int:
-        frames, total = dataset.table(START_FRAMES).info, 0
+        frames = dataset.table(START_FRAMES).info
+        total = 0
         for table in map(dataset.table, dataset.splits):
             metas = table.meta(range(len(table)), ["chunks", "spans", "span_chunks"])
             chunk = table.info.size // sum(meta["chunks"] for meta in metas)
@@ -80,7 +82,8 @@ class StreamCache(Layout):
         yield _entry(SILENCE, "silence", [silence])
         lists = self.files.at(self.lists) if self.lists else in_or_beside(root, "data_lists")
         folders = {path.name for path in root.iterdir() if path.is_dir() and not is_clutter(path.name, folder=True)}
-        folders -= {lists.name} if lists and lists.parent == root else set()
+        if lists and lists.parent == root:
+            folders.discard(lists.name)
         keep, flagged = _read_lists(self.json, lists) if lists else (folders, {})
         yield f"Lists: {lists}." if lists else "No data_lists folder was found, so all clips are kept."
 
@@ -89,23 +92,27 @@ class StreamCache(Layout):
         candidates = []
         for name in sorted(folders | keep):
             found = attempt(str(root / name), self._scan_clip, root / name, name in keep, flagged.get(name, []))
-            if isinstance(found, DataError):
+            if isinstance(found, DataError) and name in keep:
                 # It still takes part in the draw, or skipping it would change which other clips are held out.
-                candidates += [name] * (name in keep)
-                yield found if name in keep else f"Not in the keep list, and unreadable: {found}"
+                candidates.append(name)
+                yield found
+            elif isinstance(found, DataError):
+                yield f"Not in the keep list, and unreadable: {found}"
             elif found.left_out:
                 left_out.setdefault(found.left_out, []).append(name)
             else:
                 clip, *start_frames = found.entries
                 yield from start_frames
                 clips.append(clip)
-                candidates += [name] * (clip.table == "train" and bool(clip.meta["spans"]))
+                if clip.table == "train" and clip.meta["spans"]:
+                    candidates.append(name)
 
         random.Random(self.seed).shuffle(candidates)
         held_out = set(candidates[: self.val_clips])
         for clip in clips:
             if clip.id in held_out:
-                clip.table, clip.table_if_appended = "val", "train"
+                clip.table = "val"
+                clip.table_if_appended = "train"
             yield clip
         yield from (f"Left out, {why}: {some(names, 50)}." for why, names in left_out.items())
         listed = sum(len(clip.meta["spans"]) for clip in clips)
@@ -119,48 +126,63 @@ class StreamCache(Layout):
         evaluation = "target" not in stream.shapes
         if not kept and not evaluation:
             return _Scanned(left_out="not in the keep list")
-        latents, flagged = stream.need("duv", 4)[1], [] if evaluation else flagged
-        check_steps("duv", stream.shapes["duv"], 1)
-        if not latents or latents % CHUNK_LATENTS or not evaluation and stream.need("target", 2)[1] != latents:
-            shapes = {name: list(shape) for name, shape in stream.shapes.items()}
-            raise DataError(f"{stream.path}: axis 1 must be one multiple of {CHUNK_LATENTS} in all of {shapes}")
+        if evaluation:
+            flagged = []
+        chunks = _chunks_in(stream)
+        start_frames = self._start_frames(folder, flagged)
+        if not start_frames:
+            return _Scanned(left_out=f"without a usable start frame 0 at --res {self.res}")
 
-        suffix, start_frames = "n" * (self.res == "native"), {}
-        for m in range(0, 49, 3):
-            paths = (
-                folder / f"anchor{suffix}_c{m:02d}.safetensors",
-                folder / f"static{suffix}_c{m:02d}.text.safetensors",
-            )
-            if not is_flagged(flagged, CHUNK_FRAMES * m, 1) and all(path.exists() for path in paths):
-                anchor, text = map(TensorFile, paths)
-                anchor.need("latents_ref_000_image")
-                if text.need("hidden", 2)[0] != text.need("tags", 1)[0]:
-                    raise DataError(f"{text.path}: hidden and tags differ in length")
-                start_frames[m] = _entry(START_FRAMES, f"{folder.name}_c{m:02d}", [anchor, text])
-            elif m == 0:
-                return _Scanned(left_out=f"without a usable start frame 0 at --res {self.res}")
-
-        chunks, frames = latents // CHUNK_LATENTS, CHUNK_FRAMES * self.span_chunks
+        span_starts = range(chunks - self.span_chunks + 1)
+        span_frames = CHUNK_FRAMES * self.span_chunks
         clip = _entry("eval" if evaluation else "train", folder.name, [stream])
         clip.links = {"start_frame_rows": START_FRAMES}
         clip.meta = {
             "chunks": chunks,
             "span_chunks": self.span_chunks,
-            "spans": [
-                j for j in range(chunks - self.span_chunks + 1) if not is_flagged(flagged, CHUNK_FRAMES * j, frames)
-            ],
+            "spans": [chunk for chunk in span_starts if not is_flagged(flagged, CHUNK_FRAMES * chunk, span_frames)],
             "flagged_windows": flagged,
             "start_frames": list(start_frames),
             "start_frame_rows": [entry.id for entry in start_frames.values()],
         }
         return _Scanned([clip, *start_frames.values()])
 
+    def _start_frames(self, folder: SourcePath, flagged: list[int]) -> dict[int, Entry]:
+        """By chunk. There are none unless the one at chunk 0 is usable."""
+        mark = "n" if self.res == "native" else ""
+        found = {}
+        for chunk in _START_CHUNKS:
+            anchor_path = folder / f"anchor{mark}_c{chunk:02d}.safetensors"
+            text_path = folder / f"static{mark}_c{chunk:02d}.text.safetensors"
+            if not is_flagged(flagged, CHUNK_FRAMES * chunk, 1) and anchor_path.exists() and text_path.exists():
+                anchor = TensorFile(anchor_path)
+                text = TensorFile(text_path)
+                anchor.need("latents_ref_000_image")
+                if text.need("hidden", 2)[0] != text.need("tags", 1)[0]:
+                    raise DataError(f"{text.path}: hidden and tags differ in length")
+                found[chunk] = _entry(START_FRAMES, f"{folder.name}_c{chunk:02d}", [anchor, text])
+            elif chunk == 0:
+                break
+        return found
+
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         return (attempt(entry.origin, _read, entry) for entry in entries)
 
 
+def _chunks_in(stream: TensorFile) -> int:
+    latents = stream.need("duv", 4)[1]
+    check_steps("duv", stream.shapes["duv"], 1)
+    is_whole = latents > 0 and latents % CHUNK_LATENTS == 0
+    if not is_whole or ("target" in stream.shapes and stream.need("target", 2)[1] != latents):
+        shapes = {name: list(shape) for name, shape in stream.shapes.items()}
+        raise DataError(f"{stream.path}: axis 1 must be one multiple of {CHUNK_LATENTS} in all of {shapes}")
+    return latents // CHUNK_LATENTS
+
+
 def _entry(table: str, name: str, files: list[TensorFile]) -> Entry:
-    paths, size, stamp = [each.path for each in files], sum(each.size for each in files), [each.stamp for each in files]
+    paths = [each.path for each in files]
+    size = sum(each.size for each in files)
+    stamp = [each.stamp for each in files]
     return Entry(table=table, id=name, size=size, ref=paths, origin=str(paths[0]), stamp=" ".join(stamp))
 
 
@@ -173,8 +195,10 @@ def _read(entry: Entry) -> Clip:
 
 
 def _read_lists(reader: JsonReader, folder: SourcePath) -> tuple[set[str], dict[str, list[int]]]:
-    clips, windows = folder / "clips.json", folder / "bad_windows.json"
-    listed, flagged = reader.read(clips), reader.read(windows)
+    clips = folder / "clips.json"
+    windows = folder / "bad_windows.json"
+    listed = reader.read(clips)
+    flagged = reader.read(windows)
     keep = listed.get("keep") if isinstance(listed, dict) else None
     if not isinstance(keep, list) or not all(type(name) in (str, int) and "/" not in str(name) for name in keep):
         raise DataError(f'{clips}: it must look like {{"keep": ["clip_0001", ...]}}. Mend it.')

@@ -81,12 +81,11 @@ class TeacherFolder(Layout):
 
     def scan(self) -> Iterator[Entry | DataError | str]:
         path = self._bank()
-        bank, stamp = _load(path), size_and_stamp(path)[1]
-        positive, negative, texts = (
-            _need(bank, "pos", 2, path).bits,
-            _need(bank, "neg", 2, path).bits,
-            bank.get("prompts"),
-        )
+        bank = _load(path)
+        stamp = size_and_stamp(path)[1]
+        positive = _need(bank, "pos", 2, path).bits
+        negative = _need(bank, "neg", 2, path).bits
+        texts = bank.get("prompts")
         if not isinstance(texts, list | tuple) or len(texts) != len(positive):
             raise DataError(f"{path}: prompts must list one text for each of the {len(positive):,} rows of pos.")
         yield f"Prompts: {path}."
@@ -95,7 +94,8 @@ class TeacherFolder(Layout):
             (NEGATIVE, negative, [bank.get("neg_prompt")] * len(negative)),
         ):
             for row, prompt in enumerate(prompts):
-                size, origin = rows[row].nbytes, f"{path}, row {row}"
+                size = rows[row].nbytes
+                origin = f"{path}, row {row}"
                 yield Entry(table=table, id=str(row), size=size, meta={"prompt": prompt}, origin=origin, stamp=stamp)
         for clip in self._clips():
             yield attempt(str(clip), _entry, clip, len(texts))

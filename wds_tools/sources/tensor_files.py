@@ -11,6 +11,9 @@ from wds_tools.format.tensors import Header, RawTensor, TensorType, read_header
 from wds_tools.sources.files import SourcePath, file_data, open_file, size_and_stamp
 from wds_tools.sources.remote_paths import RemotePath
 
+TENSOR_EXTENSIONS = ("safetensors", "npy", "npz", "pt", "pth")  # of every kind of tensor file that some layout reads
+TENSOR_SUFFIXES = tuple(f".{extension}" for extension in TENSOR_EXTENSIONS)
+
 
 class TensorFile:
     """A safetensors file whose header agrees with its size."""

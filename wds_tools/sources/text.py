@@ -58,7 +58,8 @@ class TextReader:
             return ""
         encodings = self._encodings_for(data)
         decoded = UnicodeDammit(data, user_encodings=encodings)
-        text, used = decoded.unicode_markup or "", decoded.original_encoding
+        text = decoded.unicode_markup or ""
+        used = decoded.original_encoding
         is_wanted = used in encodings or (used or "").startswith(encodings[0][:5])
         if not is_wanted or decoded.contains_replacement_characters or re.search("[\x00-\x06]", text[:4096]):
             raise DataError(

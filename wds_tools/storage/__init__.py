@@ -23,7 +23,8 @@ def scheme_of(location: Location) -> str:
 
 def open_store(location: Location, options: StorageOptions = None) -> Store:
     """The folder at `location`. Nothing is contacted yet."""
-    url, scheme = os.fspath(location), scheme_of(location)
+    url = os.fspath(location)
+    scheme = scheme_of(location)
     if not url:
         raise ValueError("The location is empty. Give a path or a URL.")
     if scheme in ("", "file"):

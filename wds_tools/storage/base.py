@@ -183,7 +183,9 @@ class StoreFile(io.RawIOBase):
     """A file of a store, for libraries that seek and read."""
 
     def __init__(self, store: Store, path: str, size: int | None = None) -> None:
-        self._store, self._path, self._position = store, path, 0
+        self._store = store
+        self._path = path
+        self._position = 0
         self._size = store.size(path) if size is None else size
 
     def readable(self) -> bool:

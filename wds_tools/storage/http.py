@@ -141,7 +141,8 @@ class HttpStore(Store):
 
 def _counted(response: BaseHTTPResponse, most: int) -> tuple[int, bytes]:
     """The size of a body that does not state it, and its first bytes."""
-    size, head = 0, b""
+    size = 0
+    head = b""
     try:
         while data := response.read1(_PIECE):
             head += data[: most - len(head)]
@@ -153,7 +154,8 @@ def _counted(response: BaseHTTPResponse, most: int) -> tuple[int, bytes]:
 
 def _excerpt(response: BaseHTTPResponse, most: int, seconds: float) -> bytes:
     """As much of the start of a body as arrives without trouble. Ends the response."""
-    head, deadline = b"", time.monotonic() + seconds
+    head = b""
+    deadline = time.monotonic() + seconds
     try:
         while len(head) < most and time.monotonic() < deadline and (data := response.read1(most - len(head))):
             head += data
@@ -174,7 +176,10 @@ class _HttpRange(Range):
     """After a failure it asks again from the byte that it had reached."""
 
     def __init__(self, store: HttpStore, path: str, offset: int, end: int) -> None:
-        self._store, self._path, self._offset, self._end = store, path, offset, end
+        self._store = store
+        self._path = path
+        self._offset = offset
+        self._end = end
         self._retries = Retries(store.name(path), store.patience)
         self._response: BaseHTTPResponse | None = None
         self._unwanted = self._since_check = 0
@@ -215,7 +220,8 @@ class _HttpRange(Range):
         return data
 
     def _start_clock(self) -> None:
-        self._since_check, self._deadline = 0, time.monotonic() + self._store.patience.timeout_seconds
+        self._since_check = 0
+        self._deadline = time.monotonic() + self._store.patience.timeout_seconds
 
     def _connect(self) -> BaseHTTPResponse:
         store = self._store

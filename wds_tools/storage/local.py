@@ -206,10 +206,13 @@ class _EagerFile:
     What has reached the disk leaves the page cache: its memory is quicker to use again than fresh memory.
     """
 
-    STRETCH, BEHIND = 8 << 20, 64 << 20
+    STRETCH = 8 << 20
+    BEHIND = 64 << 20
 
     def __init__(self, file: Any) -> None:
-        self._file, self._written, self._started = file, 0, 0
+        self._file = file
+        self._written = 0
+        self._started = 0
 
     def write(self, data: Any) -> None:
         self._written += self._file.write(data)

@@ -20,8 +20,10 @@ _TELLING = ("etag", "generation", "mtime", "blob_id", "created", "last_modified"
 
 class FsspecStore(Store):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self.url, self._options = redact(url).rstrip("/"), options
-        self._full_url, self._scheme = url, url.partition("://")[0]
+        self.url = redact(url).rstrip("/")
+        self._options = options
+        self._full_url = url
+        self._scheme = url.partition("://")[0]
         self.one_process_only = self._scheme == "memory"
         try:
             fsspec.get_filesystem_class(self._scheme)
@@ -129,7 +131,9 @@ class _FsspecSink:
     """Only its own failures are told as this file's. Those of whoever is writing pass through."""
 
     def __init__(self, store: FsspecStore, path: str, file: Any) -> None:
-        self._store, self._path, self._file = store, path, file
+        self._store = store
+        self._path = path
+        self._file = file
 
     def write(self, data: Any) -> None:
         with self._store.at(self._path):
@@ -138,7 +142,10 @@ class _FsspecSink:
 
 class _FsspecRange(Range):
     def __init__(self, store: FsspecStore, path: str, offset: int, end: int) -> None:
-        self._store, self._path, self._offset, self._end = store, path, offset, end
+        self._store = store
+        self._path = path
+        self._offset = offset
+        self._end = end
         self._held = memoryview(b"")
 
     def fill(self, views: Sequence[memoryview]) -> None:
@@ -153,4 +160,5 @@ class _FsspecRange(Range):
                     self._offset += len(self._held)
                 count = min(len(view), len(self._held))
                 view[:count] = self._held[:count]
-                view, self._held = view[count:], self._held[count:]
+                view = view[count:]
+                self._held = self._held[count:]

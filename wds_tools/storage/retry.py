@@ -43,11 +43,13 @@ class Retries:
     """The failures of one operation since it last made progress."""
 
     def __init__(self, name: str, patience: Patience) -> None:
-        self._name, self._patience = name, patience
+        self._name = name
+        self._patience = patience
         self.reset()
 
     def reset(self) -> None:
-        self._failures, self._since = 0, 0.0
+        self._failures = 0
+        self._since = 0.0
 
     def end_if_given_up(self) -> None:
         end_if_given_up(self._name)

@@ -85,7 +85,8 @@ class S3Store(HttpStore):
                 return result
             except boto_errors.ClientError as error:
                 answer = error.response.get("ResponseMetadata", {})
-                status, code = answer.get("HTTPStatusCode", 0), error.response.get("Error", {}).get("Code", "")
+                status = answer.get("HTTPStatusCode", 0)
+                code = error.response.get("Error", {}).get("Code", "")
                 if arguments.keys() & _CONDITIONS:
                     if status in (409, 412) or code == "NoSuchKey":
                         raise _ConditionFailedError from None
@@ -172,7 +173,8 @@ class S3Store(HttpStore):
             self._connection.get().is_stale = True
         else:
             return False
-        self._connection, self._signed = PerProcess(self._connect), {}
+        self._connection = PerProcess(self._connect)
+        self._signed = {}
         return True
 
     def _objects(self, folder: str) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 3
 # Some stores want all parts of one size, and S3 allows 10,000. So parts grow only in a file of over 150 GB.
-_EQUAL_PARTS, _GROWTH = 9000, 64
+_EQUAL_PARTS = 9000
+_GROWTH = 64
 _TOKEN = "wds-tools-upload"
 
 
@@ -25,9 +26,12 @@ class Upload:
     """A small file is one request."""
 
     def __init__(self, store: "S3Store", path: str, guard: Guard | None) -> None:
-        self._store, self._path, self._guard = store, path, guard
+        self._store = store
+        self._path = path
+        self._guard = guard
         self._buffer = bytearray()
-        self._id, self._token = "", uuid.uuid4().hex
+        self._id = ""
+        self._token = uuid.uuid4().hex
         self._aborted = threading.Event()
         self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, initializer=give_up_on, initargs=(self._aborted,))
         self._sending: deque[Future[Any]] = deque()

@@ -47,7 +47,9 @@ class _Member(NamedTuple):
 @lru_cache(4096)
 def _layout_of(tensors: tuple[tuple[str, str, int], ...]) -> tuple[list[str], list[_Member]]:
     """For a sample with these names, types and sizes: those that are absent, and the members that follow its JSON."""
-    absent, members, types = [], [], {}
+    absent = []
+    members = []
+    types = {}
     for name, text, size in sorted(tensors):
         tensor_type = parse_type(text)
         if text == ABSENT:

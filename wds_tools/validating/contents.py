@@ -53,7 +53,8 @@ def scan_listed(dataset: Dataset, table: str, shard: StoredFile, *, values: bool
 
 def _differences(found: Sample, listed: Sample) -> Iterator[str]:
     for name in {**found.tensors, **listed.tensors}:
-        in_shard, in_index = found.tensors.get(name), listed.tensors.get(name)
+        in_shard = found.tensors.get(name)
+        in_index = listed.tensors.get(name)
         if not in_shard or not in_index or _place(in_shard) != _place(in_index):
             yield f"{name} is not the tensor that the index describes"
         elif in_shard.checksum != in_index.checksum:

@@ -58,22 +58,29 @@ class Survey:
             survey.census.merge(part.census)
         return survey
 
+    def member_counts(self) -> Counter[str]:
+        """How many samples have each kind of member."""
+        counts: Counter[str] = Counter()
+        for names, count in self.fields.items():
+            counts.update(dict.fromkeys(names, count))
+        return counts
+
     def faults_between_samples(self) -> Iterator[Fault]:
         yield from repeated_keys({shard: pc.unique(keys) for shard, keys in self.keys.items()})
-        total, used = self.fields.total(), Counter[str]()
+        if not self.fields:
+            return
+        usual, usual_count = self.fields.most_common(1)[0]
+        half = self.fields.total() / 2
+        common = {name for name, count in self.member_counts().items() if count > half}
         for names, count in self.fields.items():
-            used.update(dict.fromkeys(names, count))
-        usual = self.fields.most_common(1)[0][0] if total else ()
-        for names, count in self.fields.items():
-            if _are_merged(names, {name for name in names if 2 * used[name] > total}):
+            shard, key = self.first_with[names]
+            if _are_merged(names, common):
                 problem = f"dots in names have merged different samples into one, with the members {some(names)}"
-                yield Fault(
-                    *self.first_with[names], problem, "A key ends at its first dot: rename the files without dots."
-                )
+                yield Fault(shard, key, problem, "A key ends at its first dot: rename the files without dots.")
             elif names != usual:
                 problem = f"uneven fields: {some(names)} in {counted(count, 'sample')}, "
-                problem += f"but {some(usual)} in {self.fields[usual]:,}"
-                yield Fault(*self.first_with[names], problem, "Readers must allow for missing members.", True)
+                problem += f"but {some(usual)} in {usual_count:,}"
+                yield Fault(shard, key, problem, "Readers must allow for missing members.", warning=True)
 
 
 def _member_of(name: str) -> str:
@@ -109,18 +116,21 @@ def _is_number_tail(suffix: str) -> bool:
 def repeated_keys(keys: dict[str, Any]) -> Iterator[Fault]:
     """`keys` holds an Arrow array for each place."""
     counts = pc.value_counts(pa.chunked_array(list(keys.values()), pa.large_string()))
-    repeated, first = counts.field("values").filter(pc.greater(counts.field("counts"), 1)), {}  # type: ignore[var-annotated]
-    for place, array in keys.items() if len(repeated) else ():
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    if not len(repeated):
+        return
+    first_place: dict[str, str] = {}
+    for place, array in keys.items():
         for key in array.filter(pc.is_in(array, repeated)).to_pylist():
-            if key in first:
-                yield Fault(
-                    place, key, f"the key is repeated: {first[key]} has it too", "Give each sample its own key."
-                )
-            first.setdefault(key, place)
+            if key in first_place:
+                problem = f"the key is repeated: {first_place[key]} has it too"
+                yield Fault(place, key, problem, "Give each sample its own key.")
+            first_place.setdefault(key, place)
 
 
 def _survey_one(files: Files, quick: bool, values: bool, location: str) -> Survey:
-    shown, (store, path) = redact(location), files.locate(location)
+    shown = redact(location)
+    store, path = files.locate(location)
     if not quick:
         return Survey.of(AnySamples(shown, values=values).read(store, path), shown)
     try:
@@ -146,5 +156,10 @@ def check_tars(
     report: Report, locations: Sequence[str], options: StorageOptions, *, values: bool, **settings: Any
 ) -> None:
     survey = survey_tars(locations, options, values=values, **settings)
-    report.shards, report.samples, report.size = len(locations), survey.fields.total(), sum(survey.sizes)
-    report.faults += [*survey.faults, *survey.faults_between_samples(), *(survey.census.oddities() if values else ())]
+    report.shards = len(locations)
+    report.samples = survey.fields.total()
+    report.size = sum(survey.sizes)
+    report.faults += survey.faults
+    report.faults += survey.faults_between_samples()
+    if values:
+        report.faults += survey.census.oddities()

@@ -56,12 +56,14 @@ class OwnSamples(Scanner):
                     raise DataError(f"its span, {start}-{stop}, is not the one in its key")
             case _:
                 raise DataError("it lacks clip, start, stop, time or meta")
-        axes, absent = time_from_json(time), about.get("absent", [])
+        axes = time_from_json(time)
+        absent = about.get("absent", [])
         if not isinstance(absent, list) or not all(isinstance(name, str) for name in absent):
             raise DataError("absent must be a list of names")
         self._time_axes = {each.name: each.axis for each in axes}
         sample.clip = plain(clip)
-        sample.start, sample.stop = start, stop
+        sample.start = start
+        sample.stop = stop
         sample.time = time_to_text(axes)
         sample.meta = from_json(meta, about.get("nonfinite", []), self._columns)
         if not start:

@@ -21,7 +21,8 @@ class Fault:
 
     def __str__(self) -> str:
         where = ", ".join(filter(None, [self.shard, self.key and f"key {self.key}"]))
-        return printable(f"{where + ': ' if where else ''}{self.problem.rstrip('.')}. {self.remedy}".strip())
+        text = f"{self.problem.rstrip('.')}. {self.remedy}".strip()
+        return printable(f"{where}: {text}" if where else text)
 
 
 @dataclass
@@ -58,9 +59,9 @@ class Report:
         lines = [f"error: {each}" for each in self.errors] + [f"warning: {each}" for each in self.warnings]
         held = f"{counted(self.shards, 'shard')}, {counted(self.samples, 'sample')}, {show_size(self.size)}"
         found = f"{counted(len(self.errors), 'error')}, {counted(len(self.warnings), 'warning')}"
-        return "\n".join(
-            [*lines, f"{'OK' if self.ok else 'FAILED'}: {self.target}: {held}; {found}. Checked {self.checked}."]
-        )
+        verdict = "OK" if self.ok else "FAILED"
+        lines.append(f"{verdict}: {self.target}: {held}; {found}. Checked {self.checked}.")
+        return "\n".join(lines)
 
 
 class InvalidError(DataError):

@@ -35,9 +35,10 @@ def validate(
     if encoding and against is None:
         raise ValueError("--encoding is that of a source's text files, so it needs --against.")
     require_integer("--workers", 1 if workers is None else workers, 1)
-    checked = "sizes and structure only" if quick else "every byte"
-    checked += ", and values" * values + ", and against the source" * (against is not None)
-    report = Report(redact(os.fspath(target)), checked)
+    further = ", and values" if values else ""
+    if against is not None:
+        further += ", and against the source"
+    report = Report(redact(os.fspath(target)), "sizes and structure only" if quick else f"every byte{further}")
     settings: dict[str, Any] = {"values": values, "workers": workers or default_workers(), "progress": progress}
     try:
         found = open_target(target, storage_options)
@@ -50,9 +51,7 @@ def validate(
                     found, against, storage_options, encoding=encoding, workers=workers, progress=progress
                 )
         else:
-            report.checked = (
-                "end markers only" if quick else "structure (these tars have no checksums)" + ", and values" * values
-            )
+            report.checked = "end markers only" if quick else f"structure (these tars have no checksums){further}"
             check_tars(report, found, storage_options, quick=quick, **settings)
     except DataError as error:
         report.faults.append(Fault(None, None, str(error)))
@@ -65,11 +64,9 @@ def validate(
 def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict[str, Any]) -> None:
     tables = {}
     for name, info in dataset.manifest.tables.items():
-        report.shards, report.samples, report.size = (
-            report.shards + len(info.shards),
-            report.samples + info.samples,
-            report.size + info.size,
-        )
+        report.shards += len(info.shards)
+        report.samples += info.samples
+        report.size += info.size
         try:
             tables[name] = dataset.written_table(name)
         except DataError as error:

@@ -84,7 +84,8 @@ class Scanner(ABC):
         """It has all of its members."""
 
     def read(self, store: Store, path: str) -> ShardScan:
-        scan, digest = self.scan, xxhash.xxh3_64()
+        scan = self.scan
+        digest = xxhash.xxh3_64()
         try:
             scan.size = store.size(path)
             pieces = hashed_pieces(store, path, scan.size, digest)
@@ -169,7 +170,8 @@ class Scanner(ABC):
         size = tensor_type.size
         if not self.values:
             return payload.checksum(size)
-        check, digest = ValueCheck(tensor_type.dtype), xxhash.xxh3_64()
+        check = ValueCheck(tensor_type.dtype)
+        digest = xxhash.xxh3_64()
         for done in range(0, size, PIECE):
             data = payload.take(min(PIECE, size - done))
             check.add(data)

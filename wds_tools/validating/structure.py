@@ -110,14 +110,16 @@ def _span_faults(table: Table) -> Iterator[Fault]:
         yield Fault(
             table.info.index[0].path, None, "the index and dataset.json disagree on the shards' samples", REBUILD
         )
-    start, stop, clips = table.start, table.stop, table.array("clip")
-    same_clip = np.asarray(pc.equal(clips[1:], clips[:-1])) & (table.shard[1:] == table.shard[:-1])
-    for sample in np.flatnonzero((start[1:] != 0) & ~(same_clip & (start[1:] == stop[:-1]))) + 1:
-        before = stop[sample - 1] if same_clip[sample - 1] else 0
-        problem = f"the clip's spans have {'a gap' if before < start[sample] else 'an overlap'}"
-        yield Fault(
-            *_at(table, sample), f"{problem}: this one starts at {start[sample]}, after one ending at {before}", _AGAIN
-        )
+    start, stop = table.start, table.stop
+    clips = table.array("clip")
+    # These have a value for each sample but the first.
+    is_same_clip = np.asarray(pc.equal(clips[1:], clips[:-1])) & (table.shard[1:] == table.shard[:-1])
+    goes_on = is_same_clip & (start[1:] == stop[:-1])
+    for sample in np.flatnonzero((start[1:] != 0) & ~goes_on) + 1:
+        reached = stop[sample - 1] if is_same_clip[sample - 1] else 0
+        what = "a gap" if reached < start[sample] else "an overlap"
+        problem = f"the clip's spans have {what}: this one starts at {start[sample]}, after one ending at {reached}"
+        yield Fault(*_at(table, sample), problem, _AGAIN)
     for sample in np.flatnonzero(stop <= start):
         yield Fault(*_at(table, sample), "the span is empty", _AGAIN)
 
@@ -148,7 +150,8 @@ def _leaks(one: Table, other: Table) -> Iterator[Fault]:
     ids = pc.unique(other.array("clip").filter(pc.is_in(other.array("clip"), one.array("clip"))))
     if not len(ids):
         return
-    theirs, namesakes = _contents(one, ids), []
+    theirs = _contents(one, ids)
+    namesakes = []
     for content, sample in _contents(other, ids).items():
         if content in theirs and len(content) > 1:
             problem = f"clip {content[0]} is in two splits: {one.name} and {other.name}"

@@ -21,7 +21,8 @@ class ValueCheck:
     """Takes one tensor's bytes, in pieces that hold whole values."""
 
     def __init__(self, dtype: Dtype) -> None:
-        self._label, self._bits = dtype.label, np.dtype("<u4" if dtype.label == "C64" else dtype.bits)
+        self._label = dtype.label
+        self._bits = np.dtype("<u4" if dtype.label == "C64" else dtype.bits)
         self.is_float = dtype.label in _INFINITY or dtype.label in _ONLY_NAN
         self.count = self.nans = self.infinities = 0
         self.all_zero = True
@@ -30,7 +31,9 @@ class ValueCheck:
         bits = np.frombuffer(data, self._bits)
         self.count += len(bits)
         if self._label in _INFINITY:
-            bits, infinity = bits & bits.dtype.type((1 << 8 * bits.itemsize - 1) - 1), _INFINITY[self._label]
+            all_but_sign = (1 << (8 * bits.itemsize - 1)) - 1
+            bits = bits & bits.dtype.type(all_but_sign)
+            infinity = _INFINITY[self._label]
             if bits.max() >= infinity:
                 self.nans += int((bits > infinity).sum())
                 self.infinities += int((bits == infinity).sum())
@@ -42,11 +45,9 @@ class ValueCheck:
 
     def problem(self) -> str:
         found = [f"{count:,} {what}" for what, count in (("NaN", self.nans), ("Inf", self.infinities)) if count]
-        return (
-            f"has {' and '.join(found)} among {self.count:,} values"
-            if found
-            else "is all zero" * (self.all_zero and self.count > 1)
-        )
+        if found:
+            return f"has {' and '.join(found)} among {self.count:,} values"
+        return "is all zero" if self.all_zero and self.count > 1 else ""
 
 
 @dataclass
@@ -81,12 +82,15 @@ class TypeCensus:
             usual = {trait for trait, count in tally.items() if count >= _NEARLY_ALL * kinds.total()}
             for kind, count in kinds.items():
                 if not usual <= set(_traits(kind)):
-                    (shard, key), *others = self.places[name, kind]
-                    also = f" (also {some([other for _, other in others])})" if others else ""
-                    problem = f"{name} is {show(kind)} in {counted(count, 'sample')}{also}, unlike nearly all others"
-                    yield Fault(
-                        shard, key, f"{problem}, such as {show(kinds.most_common(1)[0][0])}", "Is it stale?", True
-                    )
+                    yield self._oddity(name, kind, count, commonest=kinds.most_common(1)[0][0])
+
+    def _oddity(self, name: str, odd: TensorType, count: int, commonest: TensorType) -> Fault:
+        (shard, key), *others = self.places[name, odd]
+        problem = f"{name} is {show(odd)} in {counted(count, 'sample')}"
+        if others:
+            problem += f" (also {some([other_key for _, other_key in others])})"
+        problem += f", unlike nearly all others, such as {show(commonest)}"
+        return Fault(shard, key, problem, "Is it stale?", warning=True)
 
 
 def _traits(kind: TensorType) -> list[tuple[object, ...]]:

@@ -27,21 +27,21 @@ class AlreadyStored:
         self._dataset = dataset
         self._receipts = {table: list(own) for table, own in receipts.items()}
         self._places: dict[str, list[tuple[Table, int] | None]] = defaultdict(list)  # None for one in a receipt
-        for table in filter(lambda table: not family(table.name), self._tables()):
-            assert dataset
-            rows = np.flatnonzero(~is_undone(dataset, table))
-            for clip, row in zip(table.ids(rows), rows.tolist(), strict=True):
-                self._places[clip].append((table, row))
-        for name, own in receipts.items():
-            for receipt in own if not family(name) else ():
-                is_first = np.asarray(receipt.rows["start"]) == 0
-                for clip in receipt.rows["clip"].filter(is_first).to_pylist():
-                    self._places[clip].append(None)
+        if dataset:
+            for table in map(dataset.written_table, dataset.manifest.written_splits):
+                rows = np.flatnonzero(~is_undone(dataset, table))
+                for clip, row in zip(table.ids(rows), rows.tolist(), strict=True):
+                    self._places[clip].append((table, row))
+        in_splits = [receipt for name, own in receipts.items() if not family(name) for receipt in own]
+        for receipt in in_splits:
+            is_first = np.asarray(receipt.rows["start"]) == 0
+            for clip in receipt.rows["clip"].filter(is_first).to_pylist():
+                self._places[clip].append(None)
 
     def _tables(self) -> Iterator[Table]:
-        for name in self._dataset.manifest.tables if self._dataset else ():
-            if self._dataset and not name.startswith(ADDED):
-                yield self._dataset.written_table(name)
+        if self._dataset:
+            names = (name for name in self._dataset.manifest.tables if not name.startswith(ADDED))
+            yield from map(self._dataset.written_table, names)
 
     def stems(self) -> Iterable[str]:
         for table in self._tables():

@@ -26,21 +26,18 @@ Receipts = Mapping[str, Sequence[Receipt]]  # by table, in order
 
 def commit_receipts(transaction: Transaction, planned: Manifest, receipts: Receipts) -> Manifest:
     """`planned` is the next revision without the receipts' shards."""
-    tables, members = {}, set()
+    tables = {}
+    members: set[str] = set()
     moves: dict[str, str] = {}
     for name, info in planned.tables.items():
         filled = [receipt for receipt in receipts.get(name, ()) if len(receipt.rows)]
         columns = _final_columns(planned, receipts, name)
         if filled:
             filled = _with_columns(transaction, filled, info.columns, columns)
-            shards = [shard for receipt in filled for shard in receipt.shards if shard.samples]
-            paths = [shard.path for shard in shards]
-            if not planned.holds_foreign_tars(name):
-                paths = _gapless_paths(name, len(info.shards), paths)
-                moves |= {shard.path: path for shard, path in zip(shards, paths, strict=True)}
-            shards = [replace(each, path=to, revision=planned.revision) for each, to in zip(shards, paths, strict=True)]
+            shards, shard_moves = _listed_shards(planned, name, filled)
             rows = _numbered_rows(filled, columns, shards, len(info.shards))
             index = write_index(transaction, name, planned.revision, rows)
+            moves |= shard_moves
             moves[transaction.files.place(index.path)] = index.path
             info = replace(info, shards=(*info.shards, *shards), index=(*info.index, index))
             if not family(name):
@@ -51,9 +48,10 @@ def commit_receipts(transaction: Transaction, planned: Manifest, receipts: Recei
     if not manifest.splits:
         skipped = [line for each in receipts.values() for receipt in each for line in receipt.skipped]
         raise DataError("Every clip was left out, so there is no dataset. " + " ".join(skipped[:3]))
-    card: bytes | None = dataset_card(manifest, sorted(members))
     if manifest.revision > 1 and transaction.base:
         card = next_card(Dataset(transaction.store, transaction.base), manifest, members)
+    else:
+        card = dataset_card(manifest, sorted(members))
     transaction.commit(manifest, card, moves)
     return manifest
 
@@ -94,6 +92,17 @@ def _described(info: TableInfo, columns: Columns) -> TableInfo:
     return replace(info, columns=columns, references=references)
 
 
+def _listed_shards(planned: Manifest, table: str, receipts: list[Receipt]) -> tuple[list[StoredFile], dict[str, str]]:
+    """The receipts' shards as the manifest will list them, and the renames that this takes."""
+    written = [shard for receipt in receipts for shard in receipt.shards if shard.samples]
+    moves = {}
+    if not planned.holds_foreign_tars(table):
+        paths = [shard.path for shard in written]
+        moves = dict(zip(paths, _gapless_paths(table, len(planned.tables[table].shards), paths), strict=True))
+    listed = [replace(shard, path=moves.get(shard.path, shard.path), revision=planned.revision) for shard in written]
+    return listed, moves
+
+
 def _gapless_paths(table: str, first: int, paths: list[str]) -> list[str]:
     """Where a number was left unused, the last shard takes it. The list keeps the source's order."""
     paths = list(map(unstaged_path, paths))
@@ -116,7 +125,8 @@ def with_shard_numbers(rows: Any, shards: Sequence[StoredFile], first: int = 0) 
 
 
 def write_index(transaction: Transaction, table: str, revision: int, rows: Any) -> StoredFile:
-    path, data = index_path(table, revision), encode_index(rows)
+    path = index_path(table, revision)
+    data = encode_index(rows)
     transaction.reserve([path])
     transaction.files.write(transaction.files.place(path), data)
     return StoredFile.holding(data, path=path, rows=len(rows), revision=revision)

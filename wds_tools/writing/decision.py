@@ -65,7 +65,9 @@ class _Finisher:
     """It stops as soon as the claim changes, because then somebody else has finished and may be writing anew."""
 
     def __init__(self, store: Store, claim: Claim, decision: Decision) -> None:
-        self._store, self._claim, self._decision = store, claim, decision
+        self._store = store
+        self._claim = claim
+        self._decision = decision
 
     def _check(self) -> None:
         if Claim.read(self._store) != self._claim:

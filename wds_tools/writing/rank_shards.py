@@ -25,7 +25,10 @@ class RankShards:
     def __init__(
         self, transaction: Transaction, job: WriterJob, base: Manifest | None, *, rank: int, resume: bool
     ) -> None:
-        self._transaction, self._job, self._rank, self._resumes = transaction, job, rank, resume
+        self._transaction = transaction
+        self._job = job
+        self._rank = rank
+        self._resumes = resume
         self._base_tables = base.tables if base else {}
         self._revision = base.revision + 1 if base else 1
         self._stored_columns = {family(name): info.columns for name, info in self._base_tables.items()}
@@ -44,7 +47,8 @@ class RankShards:
     def _take_seat(self) -> None:
         transaction, job = self._transaction, self._job
         job.begin(transaction)
-        seat, token = job.seat(self._rank), new_token()
+        seat = job.seat(self._rank)
+        token = new_token()
         has_run_before = transaction.store.exists(seat)
         transaction.files.write(seat, Claim(token=token, job=job.describe()).encode())
         self._files = replace(transaction.files, tokens=transaction.files.tokens | {seat: token})

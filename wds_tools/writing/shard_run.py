@@ -24,7 +24,9 @@ class ShardRun:
     """Call `open`, `add` and `close` for each shard. Leaving the `with` block by an error discards the open one."""
 
     def __init__(self, files: NewFiles, columns: Columns, span: int | None) -> None:
-        self._files, self._columns, self._span = files, columns, span
+        self._files = files
+        self._columns = columns
+        self._span = span
         self._sink = ExitStack()
         self._shards: list[StoredFile] = []
         self._samples: list[Sample] = []

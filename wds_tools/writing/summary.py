@@ -12,10 +12,12 @@ def columns_text(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """An aligned table: the first `left` columns flush left, the others flush right."""
     cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = (
-        [cell.ljust(widths[n]) if n < left else cell.rjust(widths[n]) for n, cell in enumerate(row)] for row in cells
-    )
-    return "\n".join(("  " + "  ".join(row)).rstrip() for row in aligned)
+    lines = []
+    for row in cells:
+        flush_left = map(str.ljust, row[:left], widths)
+        flush_right = map(str.rjust, row[left:], widths[left:])
+        lines.append("  ".join(["", *flush_left, *flush_right]).rstrip())
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +29,10 @@ class Summary:
     skipped: Sequence[str] = ()
 
     def __str__(self) -> str:
-        skipped = [f"Skipped {counted(len(self.skipped), 'bad input')}:", *(f"  {line}" for line in self.skipped)]
-        lines = [*self.notes, *(skipped if self.skipped else ())]
+        lines = list(self.notes)
+        if self.skipped:
+            lines.append(f"Skipped {counted(len(self.skipped), 'bad input')}:")
+            lines += [f"  {line}" for line in self.skipped]
         return "\n".join([printable(self.text, keep="\n"), *map(printable, lines)])
 
 

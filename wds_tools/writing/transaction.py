@@ -35,7 +35,8 @@ class Transaction:
 
     def __init__(self, store: Store, *, shared: bool = False, is_edit: bool = False) -> None:
         self.store = store
-        self._is_shared, self._is_edit = shared, is_edit
+        self._is_shared = shared
+        self._is_edit = is_edit
         self._work = EDIT_WORK if is_edit else WORK
         self._lock = ExitStack()
 
@@ -62,8 +63,10 @@ class Transaction:
         # The job of a run that was killed after its commit. Asked for again, it must not be done twice.
         self.finished_job = claim.job if claim.decision else None
         self._base, self._damage = _parsed(self._base_bytes, self.store)
-        self._owned = {CARD} if self._base_bytes is not None else set()
-        self._owned |= {file.path for file in self._base.own_files()} if self._base else set()
+        self._owned = {CARD, *self._base_files()} if self.has_dataset else set()
+
+    def _base_files(self) -> set[str]:
+        return {file.path for file in self._base.own_files()} if self._base else set()
 
     @property
     def has_dataset(self) -> bool:
@@ -131,7 +134,9 @@ class Transaction:
         self._take_claim(job)
         is_staged = replaces and self.has_dataset
         self.files = NewFiles(store=self.store, tokens={CLAIM: self._claim.token}, is_staged=is_staged)
-        self.reserve([*paths, *paths_in(self.store, PLAN)] if PLAN in self.sizes and not self._is_edit else paths)
+        if PLAN in self.sizes and not self._is_edit:  # what an unfinished conversion has left is now ours to delete
+            paths = [*paths, *paths_in(self.store, PLAN)]
+        self.reserve(paths)
         for path in self.store.list(self._work):
             if path.endswith(_PROGRESS) and not keeps(path):
                 self.files.delete(path)
@@ -178,7 +183,8 @@ class Transaction:
         claim = Claim.read(self.store)
         if not claim.is_held_by(self._claim.token):
             raise lost_claim(self.store)
-        before, self._claim = self._claim, claim
+        before = self._claim
+        self._claim = claim
         return claim != before
 
     def interrupt_commit(self) -> None:
@@ -192,7 +198,8 @@ class Transaction:
         self, manifest: Manifest, card: bytes | None, moves: Mapping[str, str], *, as_stored: bytes | None = None
     ) -> None:
         """`moves` gives new files their names. Every other file of ours that `manifest` does not list is deleted."""
-        store, name = self.store, new_token()
+        store = self.store
+        name = new_token()
         moves = {path: to for path, to in moves.items() if path != to}
         files = {file.path: file.checksum for file in manifest.own_files()}
         old_files = self._base.own_files() if self._base else []
@@ -214,8 +221,8 @@ class Transaction:
     def _written(self) -> set[str]:
         """The files that exist and that this transaction may delete."""
         ours = noted_paths(self.store, self._work)
-        if self._base and not self._is_edit:
-            ours |= {file.path for file in self._base.own_files()}
+        if not self._is_edit:
+            ours |= self._base_files()
         return {path for path in self.store.list_through_links() if unstaged_path(path) in ours}
 
     def finish(self) -> None:
@@ -226,14 +233,18 @@ class Transaction:
 
     def abandon(self) -> None:
         """Remove all unfinished work, and give up the claim. The dataset stays as it is."""
-        listed = {CARD, *(file.path for file in self._base.own_files())} if self._base else set()
-        for path in [*(self._written() - listed), *(self.store.list(self._work).keys() - {CLAIM}), CLAIM]:
+        listed = {CARD, *self._base_files()} if self._base else set()
+        new_files = self._written() - listed
+        work_files = self.store.list(self._work).keys() - {CLAIM}
+        for path in [*new_files, *work_files, CLAIM]:
             self.files.delete(path)
 
 
 def _parsed(data: bytes | None, store: Store) -> tuple[Manifest | None, DataError | None]:
+    if data is None:
+        return None, None
     try:
-        return None if data is None else parse_manifest(data, store.name(MANIFEST)), None
+        return parse_manifest(data, store.name(MANIFEST)), None
     except DataError as damage:
         return None, damage
 

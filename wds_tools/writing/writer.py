@@ -142,7 +142,8 @@ class DatasetWriter:
 
     def share(self, table: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> int:
         """Store a row that many clips use, and return its number for their metadata."""
-        name, options = SHARED + table, self._options
+        name = SHARED + table
+        options = self._options
         number = self._next_number(name)
         checked, meta = self._checked(name, str(number), tensors, meta)
         if not self._reuses_rows:

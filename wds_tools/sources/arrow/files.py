@@ -169,7 +169,8 @@ class ArrowFiles:
         return [group(number) for number in range(file.num_row_groups)]
 
     def _ipc_file(self, path: str) -> list[RowGroup]:
-        source, readers = self._open(path), {}
+        source = self._open(path)
+        readers = {}
         whole = pa.ipc.open_file(source)
 
         def batch(number: int, columns: Sequence[str]) -> Any:
@@ -199,7 +200,8 @@ class ArrowFiles:
             dataset = lance.dataset(self.name(path))
         except ValueError as error:
             raise OSError(str(error)) from None
-        schema, blobs = dataset.schema, {}
+        schema = dataset.schema
+        blobs = {}
         if not self._first_release_rules and any(map(_is_blob, schema)):
             blobs = {"blob_handling": "all_binary"}  # or a cell is the blob's address
             schema = pa.schema([pa.field(each.name, pa.large_binary()) if _is_blob(each) else each for each in schema])

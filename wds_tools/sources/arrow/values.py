@@ -22,7 +22,8 @@ def _in_microseconds(kind: Any) -> Any:
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_in_microseconds(field.type)) for field in kind])
     if pa.types.is_map(kind):
-        key, item = _in_microseconds(kind.key_type), _in_microseconds(kind.item_type)
+        key = _in_microseconds(kind.key_type)
+        item = _in_microseconds(kind.item_type)
         return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
     if pa.types.is_dictionary(kind):
         values = _in_microseconds(kind.value_type)

@@ -75,7 +75,8 @@ def _joined(parts: list[bytes]) -> bytes:
     """Several parts are decoded, since no header can describe the gaps that encoders leave between them."""
     if len(parts) == 1:
         return parts[0]
-    waves, kinds = [], set()
+    waves = []
+    kinds = set()
     for part in parts:
         with open_sound(part) as sound:
             waves.append(sound.read(dtype="float32", always_2d=True))

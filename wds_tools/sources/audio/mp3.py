@@ -57,16 +57,20 @@ def _frame(header: bytes) -> Frame | None:
     """What four bytes say, if they begin a Layer III frame."""
     if len(header) < 4 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
         return None
-    version, rate_number = header[1] >> 3 & 3, header[2] >> 2 & 3
-    is_mpeg1, is_mono = version == 3, header[3] >> 6 == 3
+    version = header[1] >> 3 & 3
+    rate_number = header[2] >> 2 & 3
+    is_mpeg1 = version == 3
+    is_mono = header[3] >> 6 == 3
     kilobits = (_KILOBITS_MPEG1 if is_mpeg1 else _KILOBITS_MPEG2)[header[2] >> 4]
     if version not in _RATES or rate_number == 3 or not kilobits:
         return None
     rate = _RATES[version][rate_number]
     if is_mpeg1:
-        samples, side_info = 1152, 17 if is_mono else 32
+        samples = 1152
+        side_info = 17 if is_mono else 32
     else:
-        samples, side_info = 576, 9 if is_mono else 17
+        samples = 576
+        side_info = 9 if is_mono else 17
     padding = header[2] >> 1 & 1
     return Frame(samples * kilobits * 125 // rate + padding, samples, rate, 4 + side_info)
 
@@ -80,7 +84,8 @@ def _stated_frames(data: bytes, at: int, frame: Frame) -> int | None:
 
 def _next_frame(data: bytes, at: int) -> tuple[int, bool]:
     """Where frames go on, and whether anything but tags and zeros lies before that."""
-    has_junk, start = False, at
+    has_junk = False
+    start = at
     while found := _FRAME_OR_TAG.search(data, at):
         at = found.start()
         frame = _frame(data[at : at + 4])

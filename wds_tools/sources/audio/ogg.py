@@ -5,7 +5,8 @@ from typing import NamedTuple
 from wds_tools.errors import DataError
 
 _HEADER = 27
-_FIRST_PAGE, _LAST_PAGE = 2, 4
+_FIRST_PAGE = 2
+_LAST_PAGE = 4
 
 
 class Ogg(NamedTuple):
@@ -14,14 +15,17 @@ class Ogg(NamedTuple):
 
 
 def read_ogg(data: bytes) -> Ogg:
-    starts, at, flags = [], 0, 0
+    starts = []
+    at = 0
+    flags = 0
     while at < len(data) and b"OggS".startswith(data[at : at + 4]):
         header = data[at : at + _HEADER]
         if len(header) < _HEADER:
             raise DataError("is cut off in the middle of a page. Copy it again")
         if header[5] & _FIRST_PAGE and not flags & _FIRST_PAGE:
             starts.append(at)
-        flags, segments = header[5], header[26]
+        flags = header[5]
+        segments = header[26]
         at += _HEADER + segments + sum(data[at + _HEADER : at + _HEADER + segments])
     if at > len(data):
         raise DataError("is cut off in the middle of a page. Copy it again")

@@ -23,7 +23,8 @@ _CUT_OFF = "is cut off: it is shorter than its header says. Copy it again"
 _FITS_16_BITS = ("PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW")
 _LOSSY = ("mp3", "ogg")
 # How far a segment may pass the end: manifests round their times, and tools disagree on a lossy file's length.
-_SLACK_SECONDS, _LOSSY_SLACK_SECONDS = 0.02, 0.1
+_SLACK_SECONDS = 0.02
+_LOSSY_SLACK_SECONDS = 0.1
 
 
 class Recording(NamedTuple):

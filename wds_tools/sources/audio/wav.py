@@ -12,7 +12,8 @@ from wds_tools.errors import DataError
 from wds_tools.number_text import whole_number
 
 HEADER_BYTES = 44
-_PCM, _FLOAT = 1, 3
+_PCM = 1
+_FLOAT = 3
 _MAX_CHANNELS = 8
 
 
@@ -23,7 +24,8 @@ def wav_bytes(wave: np.ndarray, rate: int) -> bytes:
     """
     if wave.nbytes >= (1 << 32) - HEADER_BYTES:
         raise DataError("the decoded audio is over 4 GiB. Cut the recording into shorter ones")
-    channels, width = wave.shape[1], wave.itemsize
+    channels = wave.shape[1]
+    width = wave.itemsize
     encoding = _FLOAT if wave.dtype.kind == "f" else _PCM
     riff = struct.pack("<4sI4s", b"RIFF", HEADER_BYTES - 8 + wave.nbytes, b"WAVE")
     frame = channels * width
