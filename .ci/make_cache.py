@@ -14,7 +14,7 @@ for number in range(10):
     clip = f"clip{number}_00000-009_{8 * side:04d}x{8 * side:04d}_wan"
     header = {"architecture": "wan", "format_version": "1.0.1"}
     latents = {f"latents_3x{side}x{side}_bfloat16": torch.randn(16, 3, side, side).bfloat16()}
-    save_file(latents, folder / f"{clip}.safetensors", header)
+    save_file(latents, folder / f"{clip}.safetensors", header | {"frame_count": "9"})
     text = {"varlen_t5_bfloat16": torch.randn(3 + number, 32).bfloat16()}
     save_file(text, folder / f"clip{number}_wan_te.safetensors", header | {"caption1": "a cat"})
     lines.append(f"{clip},{number / 10}")
