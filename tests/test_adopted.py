@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 import tarfile
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import webdataset as wds
-from judges import flip, hashes, in_order, keys, run, same, same_batches
+from judges import REPOSITORY, flip, hashes, in_order, keys, run, same, same_batches
 
 import loaders
 import wds_tools
@@ -239,3 +240,15 @@ def test_text_as_people_save_it_gives_the_same_columns(tmp_path):
     run("index", tar, tmp_path / "dest", "--columns", "--encoding", "cp1251", "--overwrite")
     assert wds_tools.open_dataset(tmp_path / "dest").clips()["txt"][3].as_py() == "cafй"
     wds_tools.validate(tmp_path / "dest")
+
+
+def test_a_frozen_adoption_loads_and_is_what_indexing_still_gives(tmp_path):
+    """Never change tests/frozen/adopted_columns."""
+    frozen = shutil.copytree(REPOSITORY / "tests/frozen/adopted_columns", tmp_path / "frozen")
+    wds_tools.validate(frozen / "index")
+    for number, batch in enumerate(in_order(frozen / "index", loaders.Windows(3, random_start=False, stride=9))):
+        meta = {"score": number / 2, "txt": f"caption {number}"}
+        same(batch, {"npy": torch.from_numpy(video(number)[None, :, :3]), "meta": [meta]})
+    assert number == 1
+    run("index", frozen / "a.tar", frozen / "again", "--columns", "--time-axis", "npy=1")
+    assert len({wds_tools.open_dataset(frozen / name).fingerprint for name in ("index", "again")}) == 1

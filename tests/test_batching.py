@@ -204,3 +204,12 @@ def test_weights_come_from_an_added_column_and_bad_ones_name_their_clip(tmp_path
         with pytest.raises(ValueError, match=complaint):
             len(loaders.ShardDataset(dest, weights=column))
     assert len(loaders.ShardDataset(dest, weights="gaps", where=[("gaps", ">", 0)])) == 3
+
+
+@pytest.mark.parametrize("world_size, advice", [(1, "pass batch_size=4"), (3, "ranks that divides 4")])
+def test_buckets_resumed_on_other_ranks_name_the_batch_size_that_works(rows, world_size, advice):
+    def loader(world_size):
+        return loaders.Loader(loaders.ShardDataset(rows.dest, bucket=True, batch_size=2, rank=0, world_size=world_size))
+
+    with pytest.raises(ValueError, match=advice):
+        loader(world_size).load_state_dict(loader(2).state_dict())

@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 import os
+import re
 import shutil
 
 import builders
@@ -356,3 +357,13 @@ def test_a_revert_undoes_the_earlier_steps_of_its_block(dest):
         change.drop(clips=["c0"])
         change.revert(1)
     assert ids(dest) == list(range(12))
+
+
+def test_a_file_that_names_its_clips_otherwise_is_told_the_way_out(rows, tmp_path):
+    dest, scores = shutil.copytree(rows.dest, tmp_path / "dest"), tmp_path / "scores.csv"
+    scores.write_text("file,score\nr1,0.1\n")
+    assert re.search("begins with 'file,score'.* --on", run("add", dest, "--columns", scores, status=1))
+    assert "Rename that column" in run("add", dest, "--columns", scores, "--on", "file", status=2)
+    scores.write_text("clip,score\nr1,0.1\n")
+    run("add", dest, "--columns", scores)
+    assert "Dropped 1 clip where score < 0.3," in run("drop", dest, "--where", "score<0.3")

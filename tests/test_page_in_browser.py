@@ -72,7 +72,7 @@ def laid_out(folder, width):
 def test_the_page_fits_shows_the_edits_and_keeps_text_as_text(folder, width, cards_abreast):
     page = laid_out(folder, width)
     assert page["overflow"] == 0 and page["cardsAbreast"] == cards_abreast
-    assert min(page["longestBars"]) > 40 and len(page["pictures"]) == 4 and all(page["pictures"])
+    assert min(page["longestBars"]) > 40 and len(page["pictures"]) == 3 and all(page["pictures"])
 
     assert page["added"] == [MARKUP, f"score{MARKUP}"]
     assert re.search(r"Buckets by the shape of video\s+float32 \[4, T, 8, 6\]\s+8\s+.*16\]\s+4", page["text"])

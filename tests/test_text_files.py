@@ -71,7 +71,7 @@ def test_unicode_files_beside_others_stay_unicode(tmp_path):
 @pytest.mark.parametrize(
     "data, options, message",
     [
-        (gzip.compress(b"words"), [], "gzip"),
+        (gzip.compress(b"words", mtime=0), [], "gzip"),
         (b"\xef\xbb\xbfcaf\xe9", [], "--encoding"),
         (b"\x81\x8d\x90", [], "--encoding"),
         (b"caf\xe9", ["--encoding", "utf-8"], "not text in utf-8"),

@@ -1,5 +1,6 @@
 """States: a cursor, and a description of its run. They are small, JSON-safe, and refused by any other run."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from loaders.schedules.position import NextWeights
 from loaders.schedules.spelling import LONGEST_TEXT
 
 STATE_VERSION = 2
+_GLOBAL_BATCH = re.compile(r"global batch (\d{1,18})(?:$|, weights=)")
 _NOT_A_STATE = "This is not a loader's state. Pass what state_dict() returned, unchanged."
 
 
@@ -90,18 +92,29 @@ def cursor_in(state: Any, schedule: Schedule) -> Cursor:
     # A revision that this dataset lacks is compared with the opened one, so that the message shows both.
     if cursor.revision >= schedule.revision:
         cursor = replace(cursor, revision=0)
-    require_same(state, _description(schedule, cursor.revision, version))
+    description = _description(schedule, cursor.revision, version)
+    require_same(state, description, _batch_size_advice(state, description, schedule.rank().world_size))
     return replace(cursor, mixture=_mixture_in(state, schedule))
 
 
-def require_same(state: Mapping[str, Any], description: Mapping[str, Any]) -> None:
+def _batch_size_advice(state: Mapping[str, Any], description: Mapping[str, Any], world_size: int) -> str:
+    """For a run with buckets that is resumed on another number of ranks."""
+    saved, here = (_GLOBAL_BATCH.search(str(each.get("steps"))) for each in (state, description))
+    if not saved or not here or saved[1] == here[1]:
+        return ""
+    batch_size, rest = divmod(int(saved[1]), world_size)
+    way_out = f"so use a number of ranks that divides {saved[1]}" if rest else f"so pass batch_size={batch_size}"
+    return f"Buckets need batch_size x world_size to stay {saved[1]}, {way_out}. "
+
+
+def require_same(state: Mapping[str, Any], description: Mapping[str, Any], advice: str = "") -> None:
     differences = []
     for name, value in description.items():
         if state.get(name) != value:
             differences.append(f"{name} is {state.get(name)!s:.{LONGEST_TEXT}} in the state but {value} here")
     if differences:
         raise ValueError(
-            f"The state belongs to another run: {'; '.join(differences)}. "
+            f"The state belongs to another run: {'; '.join(differences)}. {advice}"
             "Use the saved run's settings, or start afresh with set_epoch()."
         )
 

@@ -51,6 +51,14 @@ def _alternatives(where: Sequence[Any]) -> list[list[Condition]]:
     return [list(conditions) for conditions in where]
 
 
+def show_where(where: Sequence[Any]) -> str:
+    """As the command takes it. `where` must have passed `select_clips`."""
+    alternatives = []
+    for conditions in _alternatives(where):
+        alternatives.append(" and ".join(f"{name} {operator} {value!r}" for name, operator, value in conditions))
+    return ", or ".join(alternatives)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | Decimal | np.number) and not isinstance(value, bool)
 

@@ -19,7 +19,7 @@ from wds_tools.units import counted, some
 
 def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     _check_names(draft, table, replace)
-    stored = joining_column(draft, on)
+    stored = joining_column(draft, on, f"Rename that column of {table.name} to one of these, and pass it as --on.")
     keys = comparable_keys(table, stored.type)
     _refuse_repeats(table, on, keys)
     positions = pc.index_in(stored, value_set=keys, skip_nulls=True)
@@ -27,7 +27,7 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     if not is_matched.any():
         raise DataError(
             f"No row of {table.name} matches a clip. Its {on} has values such as {table.keys[:3].to_pylist()!r:.200}, "
-            f"and the dataset's {stored[:3].to_pylist()!r:.200}. Check the values, and --on."
+            f"and the dataset's {stored[:1000].unique()[:3].to_pylist()!r:.200}. Check the values, and --on."
         )
     positions = positions.drop_null()
     rows = {split.name: split.rows[mask] for split, mask in draft.by_written_split(is_matched)}
@@ -59,11 +59,11 @@ def _stray_text_warnings(table: UserTable) -> Iterator[str]:
                 )
 
 
-def joining_column(draft: Draft, name: str) -> Any:
+def joining_column(draft: Draft, name: str, advice: str = "") -> Any:
     """One value for each clip that is in a split, written split after written split."""
     known = [*CLIP_COLUMNS, *draft.splits[0].table.metadata_names().values()]
     if name not in known:
-        raise ValueError(f"The dataset has no column {name!r}, only: {some(known, 40)}.")
+        raise ValueError(f"The dataset has no column {name!r}, only: {some(known, 40)}. {advice}".rstrip())
     values = pa.concat_arrays([split.column(name) for split in draft.splits])
     if pa.types.is_nested(values.type) or values.type == pa.null():
         raise ValueError(f"{name} is a column of {draft.columns.get(name)}. Choose one that has a number or a text.")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wds_tools.dataset.where import select_clips
+from wds_tools.dataset.where import select_clips, show_where
 from wds_tools.editing.draft import Draft
 from wds_tools.editing.user_tables import UserTable, comparable_keys
 from wds_tools.errors import DataError
@@ -17,7 +17,7 @@ from wds_tools.units import counted, some
 
 def drop_where(draft: Draft, where: Sequence[Any]) -> None:
     chosen = {split.name: select_clips(split.table, where, null_is_not_in=False) for split in draft.splits}
-    _drop(draft, chosen, f"where {where!r:.200}")
+    _drop(draft, chosen, f"where {show_where(where):.200}")
 
 
 def drop_listed(draft: Draft, listed: UserTable) -> None:

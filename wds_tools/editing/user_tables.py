@@ -17,7 +17,7 @@ from wds_tools.format.metadata import ColumnTypes, Type, arrow_type, conform, pl
 from wds_tools.number_text import number_array
 from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles
 from wds_tools.sources.arrow.values import is_decimal, python_rows
-from wds_tools.sources.csv_files import CsvFile, column_name
+from wds_tools.sources.csv_files import CsvFile, NoHeaderError, column_name
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.text import MAX_TEXT_BYTES, TextReader
 from wds_tools.storage import Files, Location, StorageOptions
@@ -82,7 +82,14 @@ def _load_file(
         return _from_json(text, name, on, reader)
     if may_be_list and not CsvFile.has_header(text, [on]):
         return _typed(name, {on: _lines(text)}, on, notes=reader.notes())
-    return _from_csv(CsvFile(text, name, [on]), on, reader.notes())
+    try:
+        file = CsvFile(text, name, [on])
+    except NoHeaderError as error:
+        raise DataError(
+            f"{error} Call the column that says which clips a row is for as the dataset does, and pass that name as "
+            "--on if it is not clip. shardify inspect lists the dataset's columns."
+        ) from None
+    return _from_csv(file, on, reader.notes())
 
 
 def _read_arrow(location: str, options: StorageOptions) -> Any:

@@ -10,7 +10,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.inspecting.pictures import picture
 
-_CLIPS = 4
+_CLIPS = 3
 _LARGEST_CLIP_BYTES = 512 << 20
 _LONGEST_CAPTION = 600
 _CAPTION_COLUMNS = ("caption", "text", "prompt", "txt")

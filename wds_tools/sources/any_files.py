@@ -109,12 +109,12 @@ class AnyFiles(Layout):
         if structure and structure.startswith('["tuple"'):
             return (
                 f"dataset = loaders.ShardDataset({location!r}, loaders.Collated(single=True), split={split!r})\n"
-                "for batch in loaders.Loader(dataset, num_workers=2):\n"
+                "for batch in loaders.Loader(dataset):\n"
                 '    inputs = batch["inputs"]  # what one file held, as DiffSynth-Studio takes it'
             )
         return (
             f"dataset = loaders.ShardDataset({location!r}, split={split!r}, batch_size=1, bucket=True)\n"
-            "dataloader = loaders.Loader(dataset, num_workers=2)  # in place of the trainer's DataLoader"
+            "dataloader = loaders.Loader(dataset)  # in place of the trainer's DataLoader"
         )
 
     def _single_folder(self) -> _Folder:

@@ -24,6 +24,10 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s-]+", "_", text.strip().lower())
 
 
+class NoHeaderError(DataError):
+    """No row names the columns that are needed."""
+
+
 class CsvFile:
     """The header is the first row that has the `required` columns, however it spells them."""
 
@@ -125,7 +129,11 @@ class CsvFile:
                 if set(map(column_name, required)) <= set(map(column_name, titles)):
                     return delimiter, titles, rows.line_num
         wanted = ", ".join(required)
-        raise DataError(f"{self.name}: none of its first {_TITLE_ROWS} rows is a header with the columns {wanted}")
+        first_line = next(filter(str.strip, self._lines), "")
+        raise NoHeaderError(
+            f"{self.name}: none of its first {_TITLE_ROWS} rows is a header with the columns {wanted}. "
+            f"It begins with {first_line!r:.200}."
+        )
 
     def _row_at(self, start: int) -> tuple[list[str], int]:
         """The cells of the row that begins on line `start`, and the line after that row."""

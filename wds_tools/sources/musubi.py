@@ -60,7 +60,7 @@ class MusubiCache(Layout):
     def trainer_lines(dataset: Dataset, split: str) -> str:
         return (
             f"dataset = loaders.ShardDataset({dataset.store.url!r}, split={split!r}, batch_size=1, bucket=True)\n"
-            "train_dataloader = loaders.Loader(dataset, num_workers=2)  # in place of musubi-tuner's DataLoader"
+            "train_dataloader = loaders.Loader(dataset)  # in place of musubi-tuner's DataLoader"
         )
 
     def scan(self) -> Iterator[Entry | DataError | str]:

@@ -92,7 +92,7 @@ class SdScriptsCache(Layout):
         return (
             "recipe = loaders.SdLatents(flip=False)  # pass tokenizer= if the text encoder runs while training\n"
             f"dataset = loaders.ShardDataset({dataset.store.url!r}, recipe, split={split!r}, bucket=True)\n"
-            "train_dataloader = loaders.Loader(dataset, num_workers=2)  # in place of sd-scripts' DataLoader"
+            "train_dataloader = loaders.Loader(dataset)  # in place of sd-scripts' DataLoader"
         )
 
     def _chosen_caches(self) -> tuple[list[_Cache], list[str]]:

@@ -59,7 +59,7 @@ class HttpStore(Store):
     def refusal(self, path: str, status: int, code: str) -> StoreError:
         answer = f"{status} {code}".strip()
         if code == "NoSuchBucket":
-            return StoreError(f"{self.name(path)}: the bucket does not exist ({answer}). Check its name, or create it.")
+            return StoreError(f"{self.url}: the bucket does not exist ({answer}). Check its name, or create it.")
         if status == 404:
             return MissingFileError(f"{self.name(path)} does not exist ({answer}). Check the URL, or restore the file.")
         advice = "Check the credentials and their rights" if status in (401, 403) else "Check the URL and the region"
