@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 import webdataset as wds
 import xxhash
 from torch.utils.data import DataLoader, Dataset
@@ -440,6 +441,10 @@ class _GrainBatches:
 
     def __init__(self, source: Any, workload: Workload) -> None:
         self._source, self._workload = source, workload
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.set_num_threads(1)  # in a worker, as torch's own loader does
+        self.__dict__ = state
 
     def __call__(self, numbers: np.ndarray) -> Record:
         batch = self._workload.finish(list(map(_unframed, self._source.__getitems__(numbers.tolist()))))
