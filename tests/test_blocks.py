@@ -155,7 +155,7 @@ def test_with_a_cache_that_holds_its_share_a_rank_fetches_nothing_again(small, r
 
 def test_a_ring_that_is_too_small_costs_requests_and_nothing_else(small, remote, proxy, monkeypatch):
     monkeypatch.setattr(blocks, "_RING_BYTES", 3 * MIB)
-    monkeypatch.setattr(blocks, "_RING_BYTES_A_WORKER", 0)
+    monkeypatch.setattr(blocks, "_RING_BYTES_A_PROCESS", 0)
     got = numbers_in(islice(loaders.Loader(in_blocks(remote, verify=False, lanes=8), num_workers=2), 6))
     assert got == numbers_in(islice(in_blocks(small, lanes=8), 6)) and fetched(proxy)[0] > size_of_tars(small)
 

@@ -24,13 +24,19 @@ class Block:
     shard: StoredFile
     start: int
     stop: int
+    epoch: int
     is_asked_for: bool = False
     position: int | None = None  # in the ring
 
     @property
-    def tag(self) -> int:
+    def fingerprint(self) -> int:
         """The same wherever the same bytes are stored."""
         return xxhash.xxh3_64_intdigest(f"{self.shard.checksum} {self.start} {self.stop}".encode())
+
+    @property
+    def tag(self) -> int:
+        """Its name in the ring. What an earlier epoch left there is about to be written over, so it does not count."""
+        return xxhash.xxh3_64_intdigest(f"{self.fingerprint} {self.epoch}".encode())
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +121,7 @@ class BlockReader:
 
     def _fill(self, block: Block, data: np.ndarray) -> None:
         disk = self._direct.disk
-        key = (block.tag, len(data))
+        key = (block.fingerprint, len(data))
         if disk and disk.read_into(key, data):
             return
         store, path = self._direct.dataset.locate(block.shard.path)

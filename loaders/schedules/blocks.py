@@ -15,11 +15,13 @@ from wds_tools.processes import PerProcess
 
 _WIDEST_GAP_BYTES = 512 << 10  # samples that `where` left out are fetched too, if that is quicker than a new request
 _LARGEST_REQUEST_BYTES = 4 << 20
-# A loading process may take 192 MiB. The ring has the open blocks and the next ones. Counting a batch's samples twice
-# more leaves a third of the bound for batches.
-_RING_BYTES = 128 << 20
-_RING_BYTES_A_WORKER = 64 << 20
-_HELD_FOR_EACH_BYTE = 2
+# All lanes open new blocks at about the same step. So the ring must hold the 64 MiB of open blocks and all the next
+# ones, with room to spare, and a process must not read so far ahead that it starts on those after them. Otherwise
+# blocks are written over while they are still needed. A loading process may take 192 MiB: with a batch's samples
+# counted five times more, that is 32 MiB of batches and 160 MiB of ring.
+_RING_BYTES = 96 << 20
+_RING_BYTES_A_PROCESS = 64 << 20
+_HELD_FOR_EACH_BYTE = 5
 _MOST_WORKERS = 255
 
 
@@ -44,7 +46,7 @@ def bytes_before_each(table: Table, clips: np.ndarray) -> np.ndarray:
     return costs.cumsum(out=costs)
 
 
-def _blocks_in(holder: Table, rows: np.ndarray) -> list[Block]:
+def _blocks_in(holder: Table, rows: np.ndarray, epoch: int) -> list[Block]:
     """An example that has no neighbour is in no block, so that only what its batch needs is read."""
     extents = clip_extents(holder, rows)
     as_stored = np.lexsort([extents.start, extents.shard])
@@ -55,13 +57,33 @@ def _blocks_in(holder: Table, rows: np.ndarray) -> list[Block]:
     for first, end in zip(firsts, [*firsts[1:], len(rows)], strict=True):
         size = int(stop[end - 1] - start[first])
         if end - first > 1 and 0 < size <= _LARGEST_REQUEST_BYTES:
-            blocks.append(Block(holder.info.shards[shard[first]], int(start[first]), int(stop[end - 1])))
+            blocks.append(Block(holder.info.shards[shard[first]], int(start[first]), int(stop[end - 1]), epoch))
     return blocks
 
 
-def _neighbours_in(table: Table, rows: np.ndarray) -> Neighbours:
-    blocks = [block for holder in holders_of(table) for block in _blocks_in(holder, rows)]
+def _neighbours_in(table: Table, rows: np.ndarray, epoch: int) -> Neighbours:
+    blocks = [block for holder in holders_of(table) for block in _blocks_in(holder, rows, epoch)]
     return Neighbours(blocks, sum(block.stop - block.start for block in blocks) / len(rows))
+
+
+class _OpenRuns:
+    """One process's runs of examples. A run is kept while any batch draws on it, and for the batch after the latest."""
+
+    def __init__(self) -> None:
+        self._in_use: WeakValueDictionary[tuple[int, ...], Neighbours] = WeakValueDictionary()
+        self._latest: list[Neighbours] = []
+
+    def neighbours(self, table: Table, clips: np.ndarray, runs: list[tuple[int, int]], epoch: int) -> list[Neighbours]:
+        found = []
+        for start, stop in runs:
+            key = (id(table), epoch, start, stop)
+            neighbours = self._in_use.get(key)
+            if neighbours is None:
+                neighbours = _neighbours_in(table, clips[start:stop].astype(np.int64), epoch)
+                self._in_use[key] = neighbours
+            found.append(neighbours)
+        self._latest = found
+        return found
 
 
 class BlockFetching:
@@ -70,24 +92,17 @@ class BlockFetching:
     def __init__(self, direct: StoreReader) -> None:
         self._direct = direct
         self._spool = Spool()
-        self._in_use: PerProcess[WeakValueDictionary[tuple[int, ...], Neighbours]] = PerProcess(WeakValueDictionary)
+        self._open_runs = PerProcess(_OpenRuns)
 
     def reader(
-        self, table: Table, clips: np.ndarray, runs: list[tuple[int, int]], *, rank: int, batch_size: int
+        self, table: Table, clips: np.ndarray, runs: list[tuple[int, int]], *, epoch: int, rank: int, batch_size: int
     ) -> BlockReader:
         """`runs` are the stretches of examples that the batch draws on, and `clips` has each example's row."""
-        neighbours = [self._neighbours(table, clips, start, stop) for start, stop in runs]
+        neighbours = self._open_runs.get().neighbours(table, clips, runs, epoch)
         batch_bytes = batch_size * sum(each.bytes_an_example for each in neighbours) / len(neighbours)
 
         # Ranks that were forked from one launcher have one spool, and must not push out each other's blocks.
         workers = min(this_worker().workers, _MOST_WORKERS)
-        ring = self._spool.ring(rank * (_MOST_WORKERS + 1) + workers, _RING_BYTES + workers * _RING_BYTES_A_WORKER)
+        capacity = _RING_BYTES + max(workers, 1) * _RING_BYTES_A_PROCESS
+        ring = self._spool.ring(rank * (_MOST_WORKERS + 1) + workers, capacity)
         return BlockReader(neighbours, ring, self._direct, int(_HELD_FOR_EACH_BYTE * batch_bytes))
-
-    def _neighbours(self, table: Table, clips: np.ndarray, start: int, stop: int) -> Neighbours:
-        in_use = self._in_use.get()
-        key = (id(table), start, stop)
-        neighbours = in_use.get(key)
-        if neighbours is None:
-            neighbours = in_use[key] = _neighbours_in(table, clips[start:stop].astype(np.int64))
-        return neighbours

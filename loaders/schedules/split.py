@@ -66,8 +66,10 @@ class SplitSchedule(Schedule):
         order = catalog.order(rank.world_size)
         assert isinstance(order, BlockOrder)
         runs = order.runs_around(selection.numbers)
+        table = catalog.index.table
+        batch_size = len(selection.numbers)
         return self._block_fetching.reader(
-            catalog.index.table, catalog.examples.clip, runs, rank=rank.rank, batch_size=len(selection.numbers)
+            table, catalog.examples.clip, runs, epoch=selection.epoch, rank=rank.rank, batch_size=batch_size
         )
 
     def read_now(self, recipe_plan: dict[str, Any]) -> dict[str, Any]:
