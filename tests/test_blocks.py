@@ -1,6 +1,7 @@
 """`shuffle="blocks"`: what it fetches, and from where. test_promises.py holds it to what every order promises."""
 
 import gc
+import math
 import os
 import pickle
 import shutil
@@ -18,6 +19,7 @@ from judges import flip_tensor, run, upload
 
 import loaders
 import wds_tools
+from loaders.delivery.prefetch import limits_for
 from loaders.order.base import Cursor
 from loaders.order.batching import Batching
 from loaders.order.blocks import BlockOrder
@@ -116,6 +118,30 @@ def test_a_rank_is_in_the_middle_of_a_bounded_number_of_bytes(lanes, world_size)
     assert lanes // world_size > 64 or min(lengths) * size > MIB // 2
 
 
+@pytest.mark.parametrize("workers", [0, 1, 2, 4])
+@pytest.mark.parametrize("batch_size", [32, 256, 1024])
+@pytest.mark.parametrize("count", [12_500, 16_300, 32_768, 100_000])
+def test_reading_ahead_never_writes_over_a_block_that_is_still_needed(count, batch_size, workers):
+    """At worst, a rank has all 64 lanes, and every batch that may be under way fetches before the oldest reads."""
+    sample_bytes = 18_432
+    lanes = make_lanes(np.arange(count + 1) * sample_bytes, 64, seed=0)
+    order = BlockOrder(lanes, batch_size, Batching(world_size=1, seed=0))
+    first_step, last_step = {}, {}
+    for step in range(order.steps(Cursor())):
+        for run_of_examples in order.runs_around(order.examples(Cursor(), step, 0).numbers):
+            first_step.setdefault(run_of_examples, step)
+            last_step[run_of_examples] = step
+
+    limits = limits_for(remote=True, workers=workers)
+    batches = min(math.ceil(limits.size / (blocks._HELD_FOR_EACH_BYTE * batch_size * sample_bytes)), limits.batches)
+    steps_ahead = max(workers, 1) * batches - 1
+    opened = np.array(list(first_step.values()))
+    sizes = np.array([stop - start for start, stop in first_step]) * sample_bytes
+    for run_of_examples, first in first_step.items():
+        put_in_meanwhile = sizes[(opened >= first) & (opened <= last_step[run_of_examples] + steps_ahead)].sum()
+        assert put_in_meanwhile < blocks.ring_bytes(workers)
+
+
 def test_a_batch_mixes_a_sorted_source_and_each_epoch_differs(small):
     loader = loaders.Loader(in_blocks(small, batch_size=64, lanes=64))
     first, second = numbers_in(loader), numbers_in(loader)
@@ -138,6 +164,13 @@ def test_a_rank_fetches_its_share_once_in_few_requests(small, remote, proxy, mak
     assert numbers_in(make_loader(in_blocks(remote, rank=1, world_size=2))) == want
     size, requests = fetched(proxy)
     assert 0.9 < size / (size_of_tars(small) / 2) < 1.02 and requests < 1.5 * size / MIB
+
+
+def test_a_block_that_an_earlier_epoch_left_in_the_ring_is_not_relied_on(remote, proxy):
+    loader = loaders.Loader(in_blocks(remote, rank=0, world_size=4))
+    first = numbers_in(loader)
+    traffic = fetched(proxy)
+    assert sorted(numbers_in(loader)) == sorted(first) and fetched(proxy) == traffic
 
 
 def test_with_a_cache_that_holds_its_share_a_rank_fetches_nothing_again(small, remote, proxy, tmp_path):

@@ -25,6 +25,10 @@ _HELD_FOR_EACH_BYTE = 5
 _MOST_WORKERS = 255
 
 
+def ring_bytes(workers: int) -> int:
+    return _RING_BYTES + max(workers, 1) * _RING_BYTES_A_PROCESS
+
+
 def _gaps(extents: Extents) -> tuple[np.ndarray, np.ndarray]:
     """For each clip but the first: the bytes from the end of the one before it, and whether one request has both."""
     gaps = extents.start[1:] - extents.stop[:-1]
@@ -103,6 +107,5 @@ class BlockFetching:
 
         # Ranks that were forked from one launcher have one spool, and must not push out each other's blocks.
         workers = min(this_worker().workers, _MOST_WORKERS)
-        capacity = _RING_BYTES + max(workers, 1) * _RING_BYTES_A_PROCESS
-        ring = self._spool.ring(rank * (_MOST_WORKERS + 1) + workers, capacity)
+        ring = self._spool.ring(rank * (_MOST_WORKERS + 1) + workers, ring_bytes(workers))
         return BlockReader(neighbours, ring, self._direct, int(_HELD_FOR_EACH_BYTE * batch_bytes))
