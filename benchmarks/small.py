@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -15,7 +17,7 @@ from benchmarks.figures import print_figures
 from benchmarks.measure import one_epoch, read_through, size_of
 from benchmarks.readers import READERS, Case
 from benchmarks.scale import bench_bucket
-from benchmarks.servers import delayed
+from benchmarks.servers import delayed, s3_client
 from benchmarks.workloads import Small, make_source
 from loaders.order.base import Cursor, Order
 from loaders.order.batching import Batching
@@ -23,6 +25,7 @@ from loaders.order.blocks import BlockOrder
 from loaders.order.lanes import make_lanes
 from loaders.order.plain import PlainOrder
 from wds_tools.editing.indexing import index
+from wds_tools.storage.s3 import S3Store
 
 MIB = 1 << 20
 # The source of `mixing`: 16 KiB samples with their tar headers, sorted by video, and the videos by class.
@@ -93,6 +96,23 @@ def fetching(root: Path) -> Iterator[str]:
                 )
 
 
+def request_sizes(root: Path) -> Iterator[str]:
+    """What the server and these cores can do at best: bare ranges on 32 threads, neither checked nor assembled."""
+    size = 512 * MIB
+    with bench_bucket() as endpoint, ThreadPoolExecutor(32) as threads:
+        s3_client(endpoint).put_object(Bucket="bench", Key="bytes", Body=np.random.default_rng(0).bytes(size))
+        store = S3Store("s3://bench", {})
+        for request_size in (MIB, 4 * MIB, 64 * MIB):
+            fetch = partial(store.read_into, "bytes", view=np.ones(request_size, np.uint8).data)
+            offsets = range(SAMPLE_BYTES, size - request_size, request_size)  # blocks do not start at round offsets
+            rates = []
+            for _ in range(5):
+                started = time.perf_counter()
+                list(threads.map(fetch, offsets))
+                rates.append(len(offsets) * request_size / (time.perf_counter() - started) / 1e6)
+            yield f"{request_size // MIB} MiB a request: {median(rates):,.0f} MB/s"
+
+
 def adopted(root: Path) -> Iterator[str]:
     make_source(workload := Small(root), root)
     READERS["webdataset"].write(workload, tars := root / "webdataset")
@@ -114,4 +134,4 @@ def adopted(root: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print_figures(__doc__, [mixing, fetching, adopted])
+    print_figures(__doc__, [mixing, fetching, request_sizes, adopted])

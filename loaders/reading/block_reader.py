@@ -88,8 +88,8 @@ class BlockReader:
                 is_in_block = block_of == number
                 parts.append(plan.only(plan.reads[is_in_block]))
                 is_left &= ~is_in_block
-        if is_left.any():
-            parts.append(plan.only(plan.reads[is_left]))
+        if is_left.any():  # first, before the new blocks of a very large batch are written over these
+            parts.insert(0, plan.only(plan.reads[is_left]))
         if len(plan.fills):
             parts.append(plan.only_fills())
         return parts

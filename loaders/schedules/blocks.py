@@ -1,9 +1,11 @@
 """`shuffle="blocks"`: the bytes that examples take in their shards, and the blocks that each batch is read from."""
 
+from collections import deque
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from loaders.order.blocks import OPEN_BLOCKS
 from loaders.order.codes import CHUNK
 from loaders.reading.block_reader import Block, BlockReader, Neighbours
 from loaders.reading.spool import Spool
@@ -71,11 +73,11 @@ def _neighbours_in(table: Table, rows: np.ndarray, epoch: int) -> Neighbours:
 
 
 class _OpenRuns:
-    """One process's runs of examples. A run is kept while any batch draws on it, and for the batch after the latest."""
+    """One process's runs of examples. A run is kept while a batch draws on it, and for the next few batches."""
 
     def __init__(self) -> None:
         self._in_use: WeakValueDictionary[tuple[int, ...], Neighbours] = WeakValueDictionary()
-        self._latest: list[Neighbours] = []
+        self._latest: deque[Neighbours] = deque(maxlen=2 * OPEN_BLOCKS)  # no more than the ring holds
 
     def neighbours(self, table: Table, clips: np.ndarray, runs: list[tuple[int, int]], epoch: int) -> list[Neighbours]:
         found = []
@@ -86,7 +88,7 @@ class _OpenRuns:
                 neighbours = _neighbours_in(table, clips[start:stop].astype(np.int64), epoch)
                 self._in_use[key] = neighbours
             found.append(neighbours)
-        self._latest = found
+        self._latest.extend(found)
         return found
 
 
