@@ -23,8 +23,12 @@ from benchmarks.workloads import WORKLOADS, make_source
 
 HEADLINE = ("small", "blocks", "rows", "spans")
 WORKERS = (0, 2)
-PEERS_IN_FINAL = 2
+PEERS_IN_FINAL = 3
+SIFTING_ROUNDS = 3  # after these, only the fastest peer goes on, and each reader with its better number of workers
 CLOSE_ENOUGH = 0.75  # of a reader's better heat, for its other number of workers to be in the final too
+# By default glibc may hand a batch's memory back and fault it in again, or may not. That makes a reader that allocates
+# for every batch up to 40% slower in one process than in the next. This keeps every reader in the faster state.
+KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824"
 
 
 @dataclass
@@ -60,6 +64,28 @@ def _heat(job: compare.Job, stack: ExitStack) -> Entrant:
     return Entrant(job["reader"], child, leave, heats)
 
 
+def _play(finalists: list[Entrant], rounds: int) -> None:
+    for _ in range(rounds):
+        for entrant in finalists:
+            for workers, rates in entrant.finals.items():
+                rates.append(entrant.child.ask("warm", workers)["rate"])
+
+
+def _final(finalists: list[Entrant], rounds: int) -> None:
+    """Afterwards only ours, the plain reader and the fastest peer have `finals`."""
+    for entrant in finalists:
+        close = [workers for workers, rate in entrant.heats.items() if rate >= CLOSE_ENOUGH * entrant.best_heat]
+        entrant.finals = {workers: [] for workers in close}
+    _play(finalists, min(rounds, SIFTING_ROUNDS))
+
+    peers = [each for each in finalists if each.reader in PEERS]
+    fastest = max(peers, key=lambda each: median(each.rounds))
+    for entrant in finalists:
+        goes_on = entrant is fastest or entrant.reader not in PEERS
+        entrant.finals = {entrant.best_workers: entrant.rounds} if goes_on else {}
+    _play(finalists, rounds - SIFTING_ROUNDS)
+
+
 def _race(root: Path, readers: list[str], rounds: int) -> list[Entrant]:
     entrants: list[Entrant] = []
     with ExitStack() as stack:
@@ -69,17 +95,7 @@ def _race(root: Path, readers: list[str], rounds: int) -> list[Entrant]:
             for beaten in peers[PEERS_IN_FINAL:]:
                 beaten.leave.close()
         os.sync()
-        finalists = [each for each in entrants if each.reader not in PEERS] + peers[:PEERS_IN_FINAL]
-        for entrant in finalists:
-            close = [workers for workers, rate in entrant.heats.items() if rate >= CLOSE_ENOUGH * entrant.best_heat]
-            entrant.finals = {workers: [] for workers in close}
-        for number in range(rounds):
-            for entrant in finalists:
-                for workers, rates in entrant.finals.items():
-                    rates.append(entrant.child.ask("warm", workers)["rate"])
-            if number == 1:  # by now it is plain enough which number of workers is better
-                for entrant in finalists:
-                    entrant.finals = {entrant.best_workers: entrant.rounds}
+        _final([each for each in entrants if each.reader not in PEERS] + peers[:PEERS_IN_FINAL], rounds)
     return entrants
 
 
@@ -92,7 +108,7 @@ def _ratio(ours: Entrant, other: Entrant) -> str:
 def _headline_row(workload: str, entrants: list[Entrant]) -> str:
     finalists = {each.reader: each for each in entrants if each.finals}
     ours, plain = finalists.pop("ours"), finalists.pop("plain")
-    peer = max(finalists.values(), key=lambda each: median(each.rounds))
+    (peer,) = finalists.values()
     rate = f"{median(ours.rounds) / 1000:.1f}"
     return f"| {workload} | {rate} | {peer.reader} | {_ratio(ours, peer)} | {_ratio(ours, plain)} |"
 
@@ -127,6 +143,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("a spread needs two rounds or more")
+    os.environ["GLIBC_TUNABLES"] = KEEP_FREED_MEMORY  # for the readers' processes
     began, races = time.monotonic(), {}
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
