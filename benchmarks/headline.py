@@ -60,6 +60,7 @@ def _heat(job: compare.Job, stack: ExitStack) -> Entrant:
     if job["reader"] != "plain":
         child.ask("store")
     heats = {workers: child.ask("heat", workers)["rate"] for workers in WORKERS}
+    heats[0] = max(heats[0], child.ask("heat", 0)["rate"])  # the very first can be slow on files that are just written
     print(time.strftime("%X"), job["workload"], job["reader"], *map(round, heats.values()), file=sys.stderr)
     return Entrant(job["reader"], child, leave, heats)
 
