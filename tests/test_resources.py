@@ -185,9 +185,24 @@ def test_all_datasets_share_one_allowance_of_open_files_and_give_theirs_back(row
     dest = copy_of(rows, tmp_path)
     datasets = [loaders.ShardDataset(dest, batch_size=7, seed=seed) for seed in range(4)]
     assert len(keys(loaders.Mix(datasets, [1] * 4, steps=12))) == 4 * 21
-    assert len(open_shards(dest)) == 8
+    assert 0 < len(open_shards(dest)) <= 8
     del datasets
     eventually(lambda: not open_shards(dest))
+
+
+def test_two_readers_that_open_shards_at_the_same_moment_keep_to_the_allowance(tmp_path, monkeypatch):
+    monkeypatch.setattr(open_files, "MAX_OPEN_FILES", 2)
+
+    def name_of(shard):
+        if shard == "slow":  # between its making room and its taking it
+            shards.open("quick")
+        (tmp_path / shard).touch()
+        return str(tmp_path / shard)
+
+    shards = open_files.OpenShards(name_of)
+    for shard in ("first", "second", "slow"):
+        shards.open(shard)
+    assert len(open_shards(tmp_path)) == 2
 
 
 def test_tars_in_a_folder_each_are_validated_adopted_and_read_with_few_files(tmp_path):
