@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from judges import keys
 
 import loaders
 
@@ -15,12 +14,16 @@ framework, location, out = sys.argv[1:]
 dataset, seen = loaders.ShardDataset(location, batch_size=2), []  # made before there is a process group
 
 
+def real_keys(batch):
+    return [key for key, filler in zip(batch["__key__"], batch["__filler__"], strict=True) if not filler]
+
+
 def under_accelerate():
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True)
     loader = accelerator.prepare(loaders.Loader(dataset, num_workers=1, multiprocessing_context="fork"))
-    seen.extend(keys([batch]) for _ in range(2) for batch in loader)
+    seen.extend(real_keys(batch) for _ in range(2) for batch in loader)
     stock = accelerator.prepare(torch.utils.data.DataLoader(dataset, batch_size=None))
     with pytest.raises(ValueError, match="already split between ranks"):
         next(iter(stock))
@@ -35,7 +38,7 @@ def under_lightning():
             self.weight = torch.nn.Parameter(torch.ones(1))
 
         def training_step(self, batch):
-            seen.append(keys([batch]))
+            seen.append(real_keys(batch))
             return (self.weight * batch["vae_latent"]).mean()
 
         def configure_optimizers(self):
