@@ -42,6 +42,12 @@ def _commit(options: Options) -> object:
     return commit(**options)
 
 
+def _abandon(options: Options) -> object:
+    from wds_tools.writing.commit import abandon
+
+    return abandon(**options)
+
+
 def _validate(options: Options) -> object:
     from wds_tools.validating.run import InvalidError, validate
 
@@ -275,6 +281,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         "s3://bucket/latents",
     ).add_argument
     add("dest", metavar="DEST")
+
+    about = "Delete an unfinished write, with what its ranks have closed. The dataset stays."
+    command("abandon", _abandon, about, "s3://bucket/latents").add_argument("dest", metavar="DEST")
 
     _add_editing_commands(command)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from wds_tools.joining import join_spans
     from wds_tools.sources.base import Entry, Source
     from wds_tools.validating.run import validate
-    from wds_tools.writing.commit import commit
+    from wds_tools.writing.commit import abandon, commit
     from wds_tools.writing.writer import DatasetWriter
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Entry",
     "Source",
     "TimeAxis",
+    "abandon",
     "commit",
     "convert",
     "edit",
@@ -41,6 +42,7 @@ _HOMES = {
     "Entry": "sources.base",
     "Source": "sources.base",
     "TimeAxis": "format.timing",
+    "abandon": "writing.commit",
     "commit": "writing.commit",
     "convert": "converting.run",
     "edit": "editing.change",

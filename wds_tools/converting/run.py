@@ -16,6 +16,7 @@ from wds_tools.sources.precedent import Precedent
 from wds_tools.storage import Location, StorageOptions, Store, open_store
 from wds_tools.storage.local import store_error
 from wds_tools.units import parse_size
+from wds_tools.writing.roster import spare_closed_ranks
 from wds_tools.writing.summary import Summary
 from wds_tools.writing.transaction import Transaction, check_unused
 
@@ -104,6 +105,7 @@ def convert(
             return conversion.dry_run()
         opened = None if append else open_reader(None)  # first, so that a wrong call leaves no trace
         with Transaction(store, shared=bool(part)) as transaction:
+            spare_closed_ranks(store)  # before any time is spent on the source
             existing = _dataset_to_append_to(transaction) if append else None
             conversion = Conversion(*(opened or open_reader(existing)), settings, existing)
             if not append and not overwrite and conversion.was_committed(transaction):

@@ -23,23 +23,46 @@ from wds_tools.writing.already_stored import rows_in
 from wds_tools.writing.assembly import commit_receipts
 from wds_tools.writing.claim import Claim
 from wds_tools.writing.receipts import Receipt, load_receipt
+from wds_tools.writing.roster import Roster, name_ranks
 from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob
 
 RankReceipts = dict[str, list[Receipt]]  # by table
 
 
-def commit_ranks(transaction: Transaction, job: WriterJob) -> Manifest | None:
-    """The dataset's manifest afterwards, or None while a rank has not closed."""
+class _RanksDisagreeError(DataError):
+    """What the ranks wrote does not go together, so some of them must start again."""
+
+
+def commit_ranks(transaction: Transaction, job: WriterJob, *, takes_earlier_attempts: bool) -> Manifest | Roster:
+    """The dataset's manifest afterwards; or, while a rank has not closed, where the ranks stand."""
+    store = transaction.store
     transaction.check_claim()
-    while not job.open_ranks(transaction.store):
+    roster = Roster(store, job)
+    while not roster.open_ranks():
+        if not takes_earlier_attempts:
+            _refuse_earlier_attempts(store, job, roster)
         try:
             return _commit(transaction, job)
-        except DataError:
-            has_moved_on = transaction.check_claim() or job.open_ranks(transaction.store)
-            if not has_moved_on:  # or else a rank has opened again, or a peer found nothing new and tidied up
-                raise
-    return None
+        except DataError as error:
+            was_interrupted = transaction.check_claim()
+            roster = Roster(store, job)
+            if was_interrupted or roster.open_ranks():  # a rank has opened again, or a peer found nothing new
+                continue
+            if isinstance(error, _RanksDisagreeError):
+                transaction.files.write(job.refusal_marker, b"")
+            raise
+    return roster
+
+
+def _refuse_earlier_attempts(store: Store, job: WriterJob, roster: Roster) -> None:
+    if earlier := roster.earlier_ranks():
+        raise DataError(
+            f"The {job.title} at {store.url} was not committed: it has been started afresh since "
+            f"{name_ranks(earlier)} closed, so those clips may be out of date. Nothing is lost. To keep them, run "
+            f"shardify commit {store.url}. To write them anew, run those ranks again, after shardify abandon unless "
+            "they pass overwrite=True. With job=, each attempt has a name, and this cannot happen."
+        )
 
 
 def peer_has_committed(transaction: Transaction, own: RankReceipts) -> bool:
@@ -83,10 +106,11 @@ def _commit(transaction: Transaction, job: WriterJob) -> Manifest:
     if job.world_size > 1:
         _refuse_repeats(store, ranks)
     _check_references(job, base, receipts)
-    if base and (idle := [f"rank {number}" for number, rank in enumerate(ranks) if not rank]):
-        # A rank that repeated a finished job on its own is still closed, and cannot be told from an idle one.
+    idle = [number for number, rank in enumerate(ranks) if not rank]
+    if base and idle and job.label is None:
+        # A rank that repeated a finished job on its own is still closed, and without a name it seems idle.
         warnings.warn(
-            f"This append to {store.url} has no clips from {some(idle)}, which closed with nothing new. "
+            f"This append to {store.url} has no clips from {name_ranks(idle)}, which closed with nothing new. "
             "If that was in an earlier job, run all ranks again with resume=True.",
             stacklevel=2,
         )
@@ -125,7 +149,7 @@ def _refuse_repeats(store: Store, ranks: list[RankReceipts]) -> None:
         repeated = repeated_values(pa.chunked_array(by_rank)).to_pylist()
         if repeated:
             writers = [f"rank {rank}" for rank, ids in enumerate(by_rank) if pc.index(ids, repeated[0]).as_py() >= 0]
-            raise DataError(
+            raise _RanksDisagreeError(
                 f"{store.url} cannot be committed: {' and '.join(writers)} wrote the {column} {repeated[0]!r}. "
                 f"Written by several ranks: {some(repeated)}. Give each clip to one rank (a DistributedSampler "
                 "repeats some), and run those ranks again without resume=True."
@@ -147,7 +171,7 @@ def _check_references(job: WriterJob, base: Dataset | None, receipts: RankReceip
         used = np.concatenate([np.zeros(0, np.int64), *(flat_numbers(each)[0] for each in columns)])
         unknown = np.setdiff1d(used[used >= rows_in(base, table)], _given_numbers(receipts.get(table, [])))
         if len(unknown):
-            raise DataError(
+            raise _RanksDisagreeError(
                 f"Clips refer in {column} to row {some(unknown.tolist())} of {table}, which no rank shared. "
                 "Store only numbers that share() returned, and run those ranks again without resume=True."
             )

@@ -1,6 +1,5 @@
 """One rank's shards: the open ones, and the finished ones that a later run can go on from."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,49 +11,37 @@ from wds_tools.format.files import SHARED, family, index_path, shard_path, table
 from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.metadata import ColumnTypes, check_appendable
 from wds_tools.format.shard_writer import SAMPLE_OVERHEAD
-from wds_tools.writing.claim import WORK, Claim, new_token
 from wds_tools.writing.receipts import Receipt, load_receipt, receipt_path
+from wds_tools.writing.seat import Seat
 from wds_tools.writing.shard_run import ShardRun, up_to_date
 from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob
+from wds_tools.writing.writer_options import WriterOptions
 
 
 class RankShards:
     """Rank r of w names its k-th shard of a table k·w + r, so ranks never need to agree on a name."""
 
-    def __init__(
-        self, transaction: Transaction, job: WriterJob, base: Manifest | None, *, rank: int, resume: bool
-    ) -> None:
+    def __init__(self, transaction: Transaction, job: WriterJob, base: Manifest | None, options: WriterOptions) -> None:
         self._transaction = transaction
         self._job = job
-        self._rank = rank
-        self._resumes = resume
+        self._seat = Seat(transaction, job, options)
+        self._files = self._seat.files
+        self._rank = self._seat.rank
+        self._resumes = options.resume
         self._base_tables = base.tables if base else {}
         self._revision = base.revision + 1 if base else 1
         self._stored_columns = {family(name): info.columns for name, info in self._base_tables.items()}
         self._types = {name: ColumnTypes(columns) for name, columns in self._stored_columns.items()}
         self._open: dict[str, ShardRun] = {}
         self._reserved: Counter[str] = Counter()
-        self._take_seat()
-        self.finished = self._earlier_receipts() if resume else {}
+        self.finished = self._earlier_receipts() if options.resume else {}
         self._drop_other_receipts()
         self.shared_rows = _shared_rows(self.finished)
         for table, receipts in self.finished.items():
             for receipt in receipts:
                 self._types.setdefault(family(table), ColumnTypes()).merge(receipt.types or {})
         self._files.check()
-
-    def _take_seat(self) -> None:
-        transaction, job = self._transaction, self._job
-        job.begin(transaction)
-        seat = job.seat(self._rank)
-        token = new_token()
-        has_run_before = transaction.store.exists(seat)
-        transaction.files.write(seat, Claim(token=token, job=job.describe()).encode())
-        self._files = replace(transaction.files, tokens=transaction.files.tokens | {seat: token})
-        if has_run_before:
-            self._files.delete(job.closed_marker(self._rank))
-            transaction.interrupt_commit()
 
     def _receipt_name(self, table: str, number: int) -> str:
         return self._job.receipt_name(self._rank, table, number)
@@ -76,7 +63,7 @@ class RankShards:
 
     def _drop_other_receipts(self) -> None:
         kept = {self._receipt_name(table, n) for table, own in self.finished.items() for n in range(len(own))}
-        folder = f"{WORK}/{self._job.name}"
+        folder = self._job.folder
         for path in self._transaction.store.list(folder).keys() - set(map(receipt_path, kept)):
             if path.startswith(f"{folder}/{self._rank}-"):
                 self._files.delete(path)
@@ -138,8 +125,7 @@ class RankShards:
                 if updated is not receipt:
                     updated.save(self._files, self._receipt_name(table, number))
                     self._files.delete(receipt.shards[0].path)
-        counts = {table: len(receipts) for table, receipts in self.finished.items()}
-        self._files.write(self._job.closed_marker(self._rank), json.dumps(counts).encode())
+        self._seat.close({table: len(receipts) for table, receipts in self.finished.items() if receipts})
 
     def discard_open(self, error: BaseException) -> None:
         while self._open:

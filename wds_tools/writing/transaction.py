@@ -20,9 +20,10 @@ from wds_tools.units import some
 from wds_tools.writing.claim import CLAIM, WORK, Claim, NewFiles, lost_claim, new_token
 from wds_tools.writing.decision import EDIT_WORK, Decision, decision_path, digest_of, settle
 from wds_tools.writing.ownership import PLAN, note_paths, noted_paths, paths_in
+from wds_tools.writing.roster import spare_closed_ranks
 
 # Files in the work folder that speak for finished shards, and so must go before another job replaces those.
-_PROGRESS = (".receipt", ".closed", ".rank", PLAN)
+_PROGRESS = (".receipt", ".closed", ".reopened", ".attempt", ".refused", ".rank", PLAN)
 
 
 class Transaction:
@@ -131,7 +132,9 @@ class Transaction:
         With `replaces`, new files are staged, so that the old dataset opens until the commit.
         """
         self.check_free(paths)
+        self._spare_closed_ranks(keeps)
         self._take_claim(job)
+        self._spare_closed_ranks(keeps)  # one may have closed just before it lost the claim
         is_staged = replaces and self.has_dataset
         self.files = NewFiles(store=self.store, tokens={CLAIM: self._claim.token}, is_staged=is_staged)
         if PLAN in self.sizes and not self._is_edit:  # what an unfinished conversion has left is now ours to delete
@@ -140,6 +143,10 @@ class Transaction:
         for path in self.store.list(self._work):
             if path.endswith(_PROGRESS) and not keeps(path):
                 self.files.delete(path)
+
+    def _spare_closed_ranks(self, keeps: Callable[[str], bool]) -> None:
+        if not self._is_edit:
+            spare_closed_ranks(self.store, keeps)
 
     def _take_claim(self, job: str) -> None:
         store = self.store

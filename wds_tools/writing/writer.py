@@ -1,5 +1,6 @@
 """Writing a dataset straight from a user's own loop, on one rank or on many."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from wds_tools.units import parse_size
 from wds_tools.writing.already_stored import AlreadyStored
 from wds_tools.writing.rank_commit import commit_ranks, peer_has_committed
 from wds_tools.writing.rank_shards import RankShards
+from wds_tools.writing.roster import Roster, name_ranks
 from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob
 from wds_tools.writing.writer_options import WriterOptions
@@ -30,9 +32,21 @@ _WAYS = "overwrite=True to replace it or append=True to add to it"
 class DatasetWriter:
     """Writes clips one by one. The dataset exists once every rank's `with` block has ended, or `close()` has returned.
 
-    `time_axis` maps tensors to their time axes, the main one first: `{"video": 1, "actions": "0:causal4"}`.
-    `references` maps metadata columns to the shared tables whose row numbers they hold.
     A clip that is refused leaves the writer usable. Not for use from several threads. See docs/writing.md.
+
+    Args:
+        dest: The dataset's folder or URL.
+        time_axis: The tensors' time axes, the main one first: `{"video": 1, "actions": "0:causal4"}`.
+        span: How many steps of the main tensor a sample holds. By default, about 1 MiB of them.
+        shard_size: The size to aim for, such as "512MB".
+        overwrite: Replace the dataset that is there.
+        append: Add to the dataset that is there.
+        resume: Keep what an earlier run of this rank has stored, and ignore those clips if they are written again.
+        rank: Which of the job's processes this is, from 0. It is not read from the environment.
+        world_size: How many processes the job has. The last of them to close commits.
+        job: A name that all ranks of one job share, and that the next job does not have.
+        references: For each metadata column that holds numbers from `share`, the shared table.
+        storage_options: Settings for the store, as docs/storage.md lists them.
     """
 
     def __init__(
@@ -47,6 +61,7 @@ class DatasetWriter:
         resume: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        job: str | None = None,
         references: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -60,6 +75,7 @@ class DatasetWriter:
             resume=resume,
             append=append,
             overwrite=overwrite,
+            label=job,
         )
         self._is_closed = False
         self._written: Counter[str] = Counter()  # how often each id was passed to `write`
@@ -87,7 +103,7 @@ class DatasetWriter:
             if options.resume:
                 self._check_same_job()
             base = dataset.manifest if dataset else None
-            self._shards = RankShards(transaction, self._job, base, rank=int(options.rank), resume=options.resume)
+            self._shards = RankShards(transaction, self._job, base, options)
         self._stored = AlreadyStored(dataset, self._shards.finished if self._shards else {})
         self._stems = Stems(self._stored.stems())
 
@@ -106,12 +122,12 @@ class DatasetWriter:
         return Dataset(transaction.store, transaction.base)
 
     def _check_same_job(self) -> None:
-        earlier = WriterJob.unfinished(self._transaction)
+        earlier = WriterJob.unfinished(self._transaction.store, self._transaction.sizes)
         has_progress = any(path.endswith(".receipt") for path in self._transaction.sizes)
         if earlier and earlier != self._job and has_progress:
             raise ValueError(
                 f"{self._transaction.store.url} holds the unfinished job {earlier.describe()}, which cannot be resumed "
-                f"as {self._job.describe()}. Pass the same options, or leave resume=True out to start again."
+                f"as {self._job.describe()}. Pass the same options, or throw it away with shardify abandon."
             )
 
     def __contains__(self, clip: object) -> bool:
@@ -212,13 +228,17 @@ class DatasetWriter:
             raise
 
     def close(self) -> None:
-        """Finish this rank's shards, and commit if it is the last rank. Closing twice does nothing."""
+        """Finish this rank's shards. The last rank commits, and any other warns of the ranks that it waits for.
+
+        Closing twice does nothing.
+        """
         if self._is_closed:
             return
+        awaited: list[int] = []
         try:
             if self._shards:
                 self._shards.close()
-                self._commit(self._shards)
+                awaited = self._commit(self._shards)
             else:
                 self._transaction.finish()
         except BaseException as error:
@@ -226,13 +246,24 @@ class DatasetWriter:
             raise
         self._is_closed = True
         self._lock.close()
+        if awaited:
+            warnings.warn(
+                f"Rank {self._options.rank} has closed. The {self._job.title} at {self._transaction.store.url} is not "
+                f"committed yet, as it waits for {name_ranks(awaited)}.",
+                stacklevel=2,
+            )
 
-    def _commit(self, shards: RankShards) -> None:
+    def _commit(self, shards: RankShards) -> list[int]:
+        """The ranks that must close first, if there are any."""
         try:
-            commit_ranks(self._transaction, self._job)
+            outcome = commit_ranks(self._transaction, self._job, takes_earlier_attempts=False)
         except DataError:
             if not peer_has_committed(self._transaction, shards.finished):
                 raise
+            return []
+        if isinstance(outcome, Roster) and outcome.has_run(self._options.rank):  # or a peer has tidied up
+            return outcome.open_ranks()
+        return []
 
     def _abandon(self, error: BaseException) -> None:
         self._is_closed = True

@@ -23,6 +23,7 @@ class WriterOptions:
     resume: bool
     append: bool
     overwrite: bool
+    label: str | None
 
     def __post_init__(self) -> None:
         require_integer("span", 1 if self.span is None else self.span, 1)
@@ -32,6 +33,8 @@ class WriterOptions:
             raise ValueError(f"rank must be below world_size, but is {self.rank} of {self.world_size}. Pass both.")
         if self.append and self.overwrite:
             raise ValueError("append=True keeps the dataset and overwrite=True replaces it. Pass one of them.")
+        if self.label is not None and not isinstance(self.label, str):
+            raise ValueError(f'job must be a name such as "week-12", got {self.label!r}')
         parse_time_rules(self.time_axis)
         for table in self.references.values():
             check_table_name(SHARED + str(table))
@@ -45,7 +48,13 @@ class WriterOptions:
             references = _inherited_references(dataset, references)
         options["shard_size"] = options["shard_size"] or DEFAULT_SHARD_SIZE
         appends_to = written_digest(dataset.manifest) if dataset else None
-        return WriterJob(options=options, references=references, world_size=int(self.world_size), appends_to=appends_to)
+        return WriterJob(
+            options=options,
+            references=references,
+            world_size=int(self.world_size),
+            appends_to=appends_to,
+            label=self.label,
+        )
 
 
 def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
