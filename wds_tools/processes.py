@@ -1,5 +1,6 @@
 """Work spread over processes and threads, and state that must not cross a fork."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tqdm import tqdm
@@ -21,6 +24,10 @@ from wds_tools.stopping import give_up_on
 
 T = TypeVar("T")
 R = TypeVar("R")
+_QUOTA_FILES = [
+    ["/sys/fs/cgroup/cpu.max"],
+    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
+]
 
 
 class PerProcess(Generic[T]):
@@ -44,7 +51,14 @@ class PerProcess(Generic[T]):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or fewer if a container's quota says so."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for paths in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # there is no such file, or its quota is "max"
+            quota, period = map(int, " ".join(Path(path).read_text() for path in paths).split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def default_workers() -> int:

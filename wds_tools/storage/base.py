@@ -5,16 +5,23 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import xxhash
 
 from wds_tools.errors import DataError, MissingFileError
+from wds_tools.processes import map_threads
 from wds_tools.stopping import end_if_given_up
 
+T = TypeVar("T")
+R = TypeVar("R")
 Guard = Callable[[], None]
 
+_MOST_AT_ONCE = 128
 _PIECE = 4 << 20
+_LOGIN_WITH_ODD_PASSWORD = re.compile(
+    r"^[^/@:\[]*:(?!\d*(?:[/?]|$))[^@/?]*[/?][^@]*@"
+)  # AWS's secret keys have slashes
 _KEEP_BEFORE_AT = ("abfs", "abfss", "az", "adl", "wasb", "wasbs", "hf")  # container@account, model@revision
 
 
@@ -23,6 +30,7 @@ def redact(url: str) -> str:
     scheme, is_url, rest = url.partition("://")
     if not is_url:
         return url
+    rest = _LOGIN_WITH_ODD_PASSWORD.sub("", rest)
     before, _, query = rest.partition("?")
     if scheme.lower() in ("http", "https") or scheme.lower() != "s3" and "=" in query:  # else it is a wildcard
         rest = before
@@ -58,6 +66,7 @@ class Store(ABC):
     url: str
     remote = True
     one_process_only = False
+    gathers_writes = False  # until `flush`, so that other processes do not see them at once
 
     def name(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url
@@ -138,6 +147,9 @@ class Store(ABC):
     def discard_unfinished(self, paths: Container[str]) -> None:  # noqa: B027
         """Remove what killed writers of `paths` left behind."""
 
+    def flush(self) -> None:  # noqa: B027
+        """Make what was written, moved and deleted so far last, and visible to other processes."""
+
     def lock(self, *, shared: bool = False) -> AbstractContextManager[None]:
         """Keep other writers out, where the store can."""
         return nullcontext()
@@ -167,6 +179,12 @@ class Store(ABC):
     def _size_and_head(self, path: str) -> tuple[int, bytes]:
         """With any of the file's first bytes that come at no further cost."""
         return self.size(path), b""
+
+    def side_by_side(self, read: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        """`read` of each item. On a store the requests are made together, so that they take the time of one."""
+        if not self.remote or len(items) < 2:
+            return list(map(read, items))
+        return list(map_threads(read, items, min(len(items), _MOST_AT_ONCE)))
 
     def write(self, path: str, data: Any) -> None:
         with self.create(path) as sink:

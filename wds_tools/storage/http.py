@@ -15,7 +15,7 @@ from urllib3 import BaseHTTPResponse
 from wds_tools.errors import MissingFileError, StoreError
 from wds_tools.storage.base import Range, Store, redact
 from wds_tools.storage.connections import Route, login_in
-from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries
+from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries, seconds_asked
 
 _NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
 _ONLY_REDIRECTS = urllib3.Retry(
@@ -46,9 +46,6 @@ class HttpStore(Store):
     def _headers_for(self, address: str) -> dict[str, str]:
         return self._headers
 
-    def _note_success(self, path: str, response: BaseHTTPResponse) -> None:
-        """For stores that learn from a response."""
-
     def _address(self, path: str) -> str:
         return f"{self.url}/{quote(path)}{self._query}"
 
@@ -71,8 +68,38 @@ class HttpStore(Store):
         recovered = False
         while True:
             address = self._address(path)
+            response = self._answer_to("GET", address, wanted, retries, follows_redirects=True)
+            if response.status in (200, 206, 416):
+                return response
+            body = _excerpt(response, 4096, self.patience.timeout_seconds).decode(errors="replace")
+            if recovered or not self._recover(path, response, body):
+                code = re.search(r"<Code>(\w+)</Code>", body)
+                raise self.refusal(path, response.status, code[1] if code else response.reason or "")
+            recovered = True
+
+    def _answer_to(
+        self, method: str, address: str, headers: dict[str, str], retries: Retries, *, follows_redirects: bool
+    ) -> BaseHTTPResponse:
+        """The first response that is not a passing failure."""
+        host = urlsplit(address).netloc
+        if host not in self._routes:
+            self._routes[host] = Route.to(address, self._ca_bundle())
+        while True:
             try:
-                response = self._get(address, self._headers_for(address) | wanted)
+                response = (
+                    self._routes[host]
+                    .pool()
+                    .urlopen(
+                        method,
+                        address,
+                        headers=self._headers_for(address) | headers,
+                        preload_content=False,
+                        decode_content=False,
+                        redirect=follows_redirects,
+                        retries=_ONLY_REDIRECTS,
+                        timeout=self.patience.timeout_seconds,
+                    )
+                )
             except _NETWORK_ERRORS as error:
                 # Only the kind is shown: the error's text may hold the signed URL.
                 cause = getattr(error, "reason", None) or error
@@ -80,32 +107,10 @@ class HttpStore(Store):
                 retries.pause(f"no answer ({type(cause).__name__})", never_reached=unreachable and not self.reached)
                 continue
             self.reached = True
-            if response.status in (200, 206, 416):
-                self._note_success(path, response)
+            if response.status not in PASSING_STATUSES:
                 return response
-            body = _excerpt(response, 4096, self.patience.timeout_seconds).decode(errors="replace")
-            if response.status in PASSING_STATUSES:
-                retries.pause(f"the store answers {response.status}", retry_after=response.headers.get("Retry-After"))
-            elif not recovered and self._recover(path, response, body):
-                recovered = True
-            else:
-                code = re.search(r"<Code>(\w+)</Code>", body)
-                raise self.refusal(path, response.status, code[1] if code else response.reason or "")
-
-    def _get(self, address: str, headers: dict[str, str]) -> BaseHTTPResponse:
-        host = urlsplit(address).netloc
-        if host not in self._routes:
-            self._routes[host] = Route.to(address, self._ca_bundle())
-        pool = self._routes[host].pool()
-        return pool.urlopen(
-            "GET",
-            address,
-            headers=headers,
-            preload_content=False,
-            decode_content=False,
-            retries=_ONLY_REDIRECTS,
-            timeout=self.patience.timeout_seconds,
-        )
+            _excerpt(response, 4096, self.patience.timeout_seconds)
+            retries.pause(f"the store answers {response.status}", asked_seconds=seconds_asked(response.headers))
 
     def size(self, path: str) -> int:
         return self._size_and_head(path, 1)[0]

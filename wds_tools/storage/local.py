@@ -1,5 +1,6 @@
 """A folder on a mounted file system."""
 
+import errno
 import fcntl
 import glob
 import io
@@ -20,6 +21,10 @@ _UNFINISHED = re.compile(r"(.*/)?\.(.+)\.[0-9a-f]{12}\.tmp")
 def store_error(name: str, error: OSError) -> StoreError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MissingFileError(f"{name} does not exist. Check the path, or restore the file.")
+    if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):  # as Mountpoint for S3 answers to a rename
+        return StoreError(
+            f"{name}: {error.strerror}. If this is a mounted bucket, give its URL, such as s3://BUCKET/PREFIX."
+        )
     return StoreError(f"{name}: {error.strerror or error}. Mend that and try again.")
 
 
@@ -32,6 +37,13 @@ def file_identity(name: str) -> Hashable:
     except OSError:
         return None
     return file.st_dev, file.st_ino, folder.st_ino
+
+
+def make_private_folder(folder: os.PathLike[str]) -> None:
+    """For copies of a dataset's bytes, which must not reach people whom the dataset's own rights keep out."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.stat(folder).st_mode & 0o077:
+        os.chmod(folder, 0o700)
 
 
 def _name_if_free(temporary: str, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Every other scheme, through fsspec."""
 
+import glob
 from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,9 +12,11 @@ from wds_tools.errors import DataError, MissingFileError, StoreError, missing_ex
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Guard, Range, Sink, Store, redact
 from wds_tools.storage.local import file_identity
+from wds_tools.storage.retry import Patience, Retries
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
 _REQUEST_BYTES = 32 << 20
+_COPY_SECONDS = 3600
 _UNFINISHED = ".unfinished"
 _TELLING = ("etag", "generation", "mtime", "blob_id", "created", "last_modified", "lastmodified", "modify")
 
@@ -82,7 +85,7 @@ class FsspecStore(Store):
                 guard()
             with self.at(path):
                 file.close()
-                system.mv(name + _UNFINISHED, name)
+            self.move(unfinished, path)
         except BaseException:
             with suppress(Exception):
                 file.close()
@@ -92,7 +95,16 @@ class FsspecStore(Store):
 
     def move(self, path: str, to: str) -> None:
         with self.at(path) as (system, name), self.at(to) as (_, new_name):
-            system.mv(name, new_name)
+            if _renames(system) and not (glob.has_magic(name + new_name) and _copies(system)):
+                system.mv(name, new_name)
+                return
+            # fsspec's own mv takes its paths for patterns, and deletes the source before Azure has finished a copy.
+            system.cp_file(name, new_name)
+        size = self.size(path)
+        retries = Retries(self.name(to), Patience(retry_seconds=_COPY_SECONDS))
+        while self.size(to) != size:
+            retries.pause("the store has not finished copying it")
+        self.delete(path)
 
     def delete(self, path: str) -> None:
         with suppress(MissingFileError), self.at(path) as (system, name):
@@ -119,6 +131,14 @@ class FsspecStore(Store):
         for path in self.list():
             if path.endswith(_UNFINISHED) and path.removesuffix(_UNFINISHED) in paths:
                 self.delete(path)
+
+
+def _renames(system: Any) -> bool:
+    return type(system).mv is not fsspec.AbstractFileSystem.mv
+
+
+def _copies(system: Any) -> bool:
+    return getattr(system.cp_file, "__func__", None) is not fsspec.AbstractFileSystem.cp_file
 
 
 def _stamp_in(info: dict[str, Any]) -> str:

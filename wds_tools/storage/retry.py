@@ -1,7 +1,9 @@
 """Waiting out a store's bad moments."""
 
 import random
+import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +33,14 @@ class Patience:
         return cls(**{name: float(options.pop(name)) for name in cls.__dataclass_fields__ if name in options})
 
 
-def _seconds_in(retry_after: str | None) -> float:
-    """The header gives seconds or a date."""
+def seconds_asked(headers: Mapping[str, str]) -> float:
+    """How long a refusal asks us to wait. Retry-After has seconds or a date, and the Hub's RateLimit has `t=`."""
+    by_name = {name.lower(): value for name, value in headers.items()}
+    if "retry-after" not in by_name:
+        exhausted = re.findall(r"\br=0; *t=(\d{1,9})", by_name.get("ratelimit", ""))
+        return max(map(float, exhausted), default=0.0)
     try:
-        return urllib3.Retry().parse_retry_after(retry_after) if retry_after else 0.0
+        return urllib3.Retry().parse_retry_after(by_name["retry-after"])
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return 0.0
 
@@ -54,7 +60,7 @@ class Retries:
     def end_if_given_up(self) -> None:
         end_if_given_up(self._name)
 
-    def pause(self, problem: str, *, never_reached: bool = False, retry_after: str | None = None) -> None:
+    def pause(self, problem: str, *, never_reached: bool = False, asked_seconds: float = 0.0) -> None:
         """Sleep before the next try, for at least as long as the store asks, or raise if time is up."""
         if not self._failures:
             self._since = time.monotonic()
@@ -64,7 +70,7 @@ class Retries:
         if never_reached:
             limit = min(limit, FIRST_CONTACT_SECONDS)
         backoff = min(0.025 * 2 ** min(self._failures, 10), 3.0) * _jitter.uniform(0.5, 1)
-        delay = min(max(backoff, _seconds_in(retry_after)), limit - waited + 0.001)
+        delay = min(max(backoff, asked_seconds), limit - waited + 0.001)
         if waited >= limit or stop_event().wait(delay):
             raise StoreError(
                 f"{self._name}: {problem}, still after {self._failures} tries in {waited:.0f} s. "

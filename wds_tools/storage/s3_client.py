@@ -3,6 +3,7 @@
 import os
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,8 @@ class S3Settings:
     aws_session_token: str | None = field(default=None, repr=False)
     endpoint_url: str | None = None
     anon: bool = False
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    is_directory_bucket: bool = False
     timeout_seconds: float
 
 
@@ -35,7 +38,11 @@ class S3Settings:
 class Connection:
     client: Any
     ca_bundle: str | None
+    credentials: Any  # None if requests go unsigned
     is_stale: bool = False
+
+    def access_key(self) -> str | None:
+        return self.credentials and self.credentials.access_key
 
 
 _connections: PerProcess[WeakValueDictionary[Any, Connection]] = PerProcess(WeakValueDictionary)
@@ -63,9 +70,11 @@ def _new_connection(settings: S3Settings) -> Connection:
         profile_name=settings.profile_name,
         botocore_session=core,
     )
-    is_unsigned = settings.anon or session.get_credentials() is None
+    credentials = None if settings.anon else session.get_credentials()
+    # For a directory bucket botocore signs with a session of that bucket, unless it is told a version.
+    signature_version = None if settings.is_directory_bucket else "s3v4"
     config = Config(
-        signature_version=UNSIGNED if is_unsigned else "s3v4",
+        signature_version=UNSIGNED if credentials is None else signature_version,
         retries={"total_max_attempts": 1},
         connect_timeout=settings.timeout_seconds,
         read_timeout=4 * settings.timeout_seconds,
@@ -75,7 +84,15 @@ def _new_connection(settings: S3Settings) -> Connection:
         s3=addressing(core, settings.endpoint_url),
     )
     client = session.client("s3", endpoint_url=settings.endpoint_url, config=config)
-    return Connection(client, core.get_config_variable("ca_bundle"))
+    client.meta.events.register("before-sign.s3", partial(_add_headers, settings.headers))
+    return Connection(client, core.get_config_variable("ca_bundle"), credentials)
+
+
+def _add_headers(headers: tuple[tuple[str, str], ...], request: Any, **_: Any) -> None:
+    """Before signing, as S3 refuses an x-amz- header that the signature does not cover."""
+    for name, value in headers:
+        del request.headers[name]
+        request.headers[name] = value
 
 
 def addressing(core: Any, endpoint_url: str | None) -> dict[str, str] | None:

@@ -102,7 +102,9 @@ class _Finisher:
             with store.create(CARD, self._check) as sink:
                 sink.write(decision.card.encode(errors="surrogateescape"))
         self._check()
-        store.swap(MANIFEST, current, new)  # it fails only if another finisher was quicker
+        if not store.swap(MANIFEST, current, new) and store.read_if_there(MANIFEST) != new:
+            self._check()  # another finisher may have been quicker, and a later commit have followed
+            raise StoreError(f"{store.name(MANIFEST)} could not be written. Run shardify commit {store.url}")
 
     def tidy(self) -> None:
         own = decision_path(self._claim.decision)
