@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,19 +16,31 @@ from wds_tools.units import printable
 __all__ = ["main"]
 
 Options = dict[str, Any]
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]*://.*", re.DOTALL)
+
+
+class _UsageError(Exception):
+    """It may repeat any argument, so it is printed like the other errors."""
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # it may repeat a file's name that the shell filled in
+        raise _UsageError(f"{self.format_usage()}{self.prog}: error: {printable(message)}")
 
 
 def _show(text: object, *, file: Any = None) -> None:
     print(printable(str(text), keep="\n"), file=file, flush=True)
 
 
-def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    _show(f"Warning: {message}", file=sys.stderr)
+def _show_problem(text: object, arguments: Sequence[str]) -> None:
+    """Without the password or the signature of any URL among the arguments."""
+    from wds_tools.storage.base import redact
+
+    message = str(text)
+    for url in filter(None, map(_URL.search, arguments)):
+        for spelling in (str, printable, lambda text: repr(text)[1:-1]):
+            message = message.replace(spelling(url[0]), spelling(redact(url[0])))
+    _show(message, file=sys.stderr)
 
 
 def _convert(options: Options) -> object:
@@ -166,11 +179,13 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
     added = set()
     for layout, source in LAYOUTS.items():
         group = parser.add_argument_group(f"options of {layout}")
+        repeated = []
         for name, field in options_of(source).items():
             if name in common:
                 continue
             if name in added:
-                group.description = f"also {flag(name)}, as above"
+                repeated.append(flag(name))
+                group.description = f"also {', '.join(repeated)}, as above"
                 continue
             added.add(name)
             about = field.metadata
@@ -221,14 +236,18 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
 
     add = editing("drop", _drop, "Drop clips, columns or tensors.", "latents --where 'score < 0.3'").add_argument
     add("--where", **where)
-    add("--clips", metavar="FILE", help="an id on each line, or a table with a clip column")
+    add("--clips", metavar="FILE", help="an id or a key on each line, or a table with a clip column")
     add("--columns", nargs="+", action="extend", metavar="NAME")
     add("--tensors", nargs="+", action="extend", metavar="NAME")
     add("--encoding", **encoding)
 
     add = editing("split", _split, "Hold some train clips out.", "latents val=0.02 --group-by video").add_argument
     add("fractions", nargs="+", type=_fraction, metavar="SPLIT=FRACTION")
-    add("--group-by", metavar="COLUMN", help="clips with one value of it stay together")
+    add(
+        "--group-by",
+        metavar="COLUMN",
+        help="clips with one value of it stay together (default: the source video, if known)",
+    )
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
 
     command("log", _log, "List a dataset's revisions.", "latents").add_argument("location", metavar="DATASET")
@@ -356,13 +375,17 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    options = vars(_parser(next(iter(arguments), None)).parse_args(arguments))
+    try:
+        options = vars(_parser(next(iter(arguments), None)).parse_args(arguments))
+    except _UsageError as error:
+        _show_problem(error, arguments)
+        sys.exit(2)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda message, *_: _show_problem(f"Warning: {message}", arguments)
             result = options.pop("run")(options)
         if not isinstance(result, int):
             _show(result)
@@ -370,7 +393,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DataError, OSError, ValueError) as error:
-        _show(f"shardify: {error}", file=sys.stderr)
+        _show_problem(f"shardify: {error}", arguments)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         print("shardify: stopped. Run the same command again to go on.", file=sys.stderr)

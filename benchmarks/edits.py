@@ -22,6 +22,8 @@ import wds_tools
 from benchmarks.figures import print_figures
 from benchmarks.measure import one_epoch, read_through, size_of
 from benchmarks.scale import SHARDIFY, many_clips, watched
+from benchmarks.servers import delayed, s3_client, s3_environment, s3_server
+from wds_tools.editing.copying import copy_dataset
 
 # Lance has no splits, so it gets a column that says which rows are held out.
 _LANCE = {
@@ -112,6 +114,32 @@ def opening(root: Path) -> Iterator[str]:
         yield f"{label}: {before:.3f} s before, {after:.3f} s after: {after / before:.1f}x"
 
 
+def revisions(root: Path) -> Iterator[str]:
+    """Opening from MinIO with 50 ms a request, to the first batch. Of the later revisions, one in ten is an edit."""
+    for number in range(100):
+        if number % 10 == 9:
+            with wds_tools.edit(root / "old") as change:
+                change.add_columns({"clip": ["0-0"], f"score{number}": [0.5]})
+                change.drop(clips=[f"{number - 1}-1"])
+            continue
+        with wds_tools.DatasetWriter(root / "old", append=number > 0) as writer:
+            for clip in range(10):
+                writer.write(f"{number}-{clip}", {"x": np.ones(4096, np.float32)}, {"week": number})
+    wds_tools.repack(root / "old", root / "new")
+
+    def first_batch(name: str) -> None:
+        next(iter(loaders.ShardDataset(f"s3://bench/{name}", storage_options={"endpoint_url": slow})))
+
+    with s3_server() as endpoint, delayed(endpoint, 0.05) as (slow, _):
+        os.environ.update(s3_environment(endpoint))
+        s3_client(endpoint).create_bucket(Bucket="bench")
+        for name in ("new", "old"):
+            copy_dataset(root / name, f"s3://bench/{name}")
+        rounds = [[_timed(partial(first_batch, name)) for name in ("new", "old")] for _ in range(9)]
+    new, old = np.median(rounds, axis=0)
+    yield f"{new:.3f} s new, {old:.3f} s with 100 revisions: {old / new:.1f}x"
+
+
 _SHAPES = {"16 KiB clips": (32_768, (4, 1, 32, 32), 256), "5 MB clips": (256, (16, 21, 60, 64), 4)}
 
 
@@ -163,4 +191,4 @@ def _keep_caches_in(root: Path) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "lance is not fork-safe")
-    print_figures(__doc__, [million, opening, repacking], _keep_caches_in)
+    print_figures(__doc__, [million, opening, revisions, repacking], _keep_caches_in)

@@ -212,7 +212,8 @@ def test_append_adds_only_what_is_new_and_keeps_each_revision(tmp_path, dest):
     assert wds_tools.validate(dest, against=grown).ok
     assert "--span None" in run("convert", grown, dest, "--append", "--span", 2, status=2)
     wider = builders.rows(tmp_path / "wider", 1, first=9, change=lambda i: {"extra": 1}).source
-    assert "column extra" in run("convert", wider, dest, "--append", status=1)
+    run("convert", wider, dest, "--append")
+    assert wds_tools.open_dataset(dest).clips()["extra"].to_pylist() == [None] * 7 + [1]
 
 
 def test_appended_stream_clips_go_to_train_with_their_own_start_frames(tmp_path):

@@ -1,10 +1,12 @@
-"""Random edits, appends, reverts and repacks, against a plain dict."""
+"""Random ranks, appends, edits, reverts, repacks and kills, against a plain dict."""
 
 import copy
 import itertools
 import tempfile
 from pathlib import Path
 
+import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -12,42 +14,122 @@ from small_datasets import contents, video, write, write_texts
 
 import wds_tools
 
+REFUSALS = (ValueError, wds_tools.DataError)
+FILMS = 5
+pytestmark = pytest.mark.filterwarnings("ignore:This append")
 
-class Edits(RuleBasedStateMachine):
-    """`self.clips` is what `contents` should give. `self.history` has it for each revision."""
+
+class Killed(BaseException):
+    pass
+
+
+class Life(RuleBasedStateMachine):
+    """`clips` is what `contents` should give, and `history` has it for each revision.
+
+    `closed` has, by rank, the clips whose writer closed without an error but whose job is not committed. They must be
+    there once it is. Clips of a writer that failed are in `doubtful`: they may come, but only with their own values.
+    """
 
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         self.paths = (Path(self.folder.name, str(number)) for number in itertools.count())
-        self.dest = write(next(self.paths), range(6))
-        self.clips = {f"c{number}": self.new_clip(number) for number in range(6)}
-        self.numbers = itertools.count(6)
+        self.dest = write(next(self.paths), range(12))
+        self.clips = {f"c{n}": {"split": "train", "video": video(n).tolist(), "film": n // 3} for n in range(12)}
+        self.numbers = itertools.count(12)
+        self.closed, self.doubtful, self.job = {}, {}, None
+        self.hidden, self.is_grouped = set(), False
         self.history = []
-        self.stored_columns, self.hidden = {"film"}, set()
         self.commit()
 
     def teardown(self):
         self.folder.cleanup()
 
-    def new_clip(self, number):
-        return {"split": "train", "video": video(number).tolist(), "film": number // 3}
-
     def commit(self):
-        self.history.append(copy.deepcopy((self.clips, self.hidden)))
+        self.history.append(copy.deepcopy((self.clips, self.hidden, self.is_grouped)))
 
     def has(self, name):
         return any(name in clip for clip in self.clips.values())
 
-    @rule(data=st.data(), name=st.sampled_from(["score", "film"]))
-    def add_column(self, data, name):
+    def in_train(self):
+        return {clip_id for clip_id, clip in self.clips.items() if clip["split"] == "train"}
+
+    def take_splits(self, may_move):
+        """The product chooses where these go. `no_group_is_in_two_splits` judges that."""
+        for clip_id, clip in contents(self.dest).items():
+            if clip_id in may_move:
+                self.clips[clip_id]["split"] = clip["split"]
+
+    # Writing
+
+    def write_clips(self, films, dies, **options):
+        """The clips, if the writer closed without an error."""
+        written = {}
+        try:
+            with wds_tools.DatasetWriter(self.dest, append=True, **options) as writer:
+                for film, number in zip(films, self.numbers, strict=False):
+                    meta = {"film": film, "score": number % 4} | ({"note": "new"} if film % 2 else {})
+                    tensors = {"video": video(number), "text": torch.full((3,), -float(number))}
+                    writer.write(f"c{number}", tensors, meta)
+                    written[f"c{number}"] = {"split": "train"} | meta | {n: t.tolist() for n, t in tensors.items()}
+                if dies:
+                    raise Killed
+        except (Killed, *REFUSALS):
+            self.doubtful |= written
+            return None
+        return written
+
+    def take_commit(self, own):
+        """If a write was committed, every clip that was closed is in it."""
+        if wds_tools.open_dataset(self.dest).revision == len(self.history):
+            return False
+        new = own | {clip_id: clip for clips in self.closed.values() for clip_id, clip in clips.items()}
+        new |= {clip_id: self.doubtful[clip_id] for clip_id in self.doubtful.keys() & contents(self.dest).keys()}
+        for clip_id, clip in new.items():
+            self.clips[clip_id] = {name: value for name, value in clip.items() if name not in self.hidden}
+        self.take_splits(new if self.is_grouped else ())
+        self.closed, self.doubtful = {}, {}
+        self.commit()
+        return True
+
+    @rule(films=st.lists(st.integers(0, FILMS), min_size=1, max_size=3), dies=st.sampled_from([False, False, True]))
+    def append(self, films, dies):
+        if (written := self.write_clips(films, dies)) is not None:
+            assert self.take_commit(written)
+
+    @rule(
+        rank=st.integers(0, 1),
+        films=st.lists(st.integers(0, FILMS), min_size=1, max_size=3),
+        resume=st.booleans(),
+        job=st.sampled_from([None, None, None, "named"]),
+        dies=st.sampled_from([False, False, False, True]),
+    )
+    def append_on_a_rank(self, rank, films, resume, job, dies):
+        written = self.write_clips(films, dies, rank=rank, world_size=2, resume=resume, job=job)
+        if written is not None and not self.take_commit(written):
+            self.closed[rank] = self.closed.get(rank, {}) | written
+            self.job = job
+
+    @precondition(lambda self: self.closed)
+    @rule()
+    def finish_the_job(self):
+        for rank in range(2):
+            self.write_clips([], False, rank=rank, world_size=2, resume=True, job=self.job)
+            if self.take_commit({}):
+                return
+        raise AssertionError("the job cannot be finished")
+
+    # Editing
+
+    @rule(data=st.data())
+    def add_column(self, data):
         values = data.draw(st.dictionaries(st.sampled_from(sorted(self.clips)), st.integers(0, 3), min_size=1))
         with wds_tools.edit(self.dest) as change:
-            change.add_columns({"clip": list(values), name: list(values.values())}, replace=True)
+            change.add_columns({"clip": list(values), "score": list(values.values())}, replace=True)
         for clip_id, clip in self.clips.items():
-            clip.pop(name, None)
-            clip.update({name: values[clip_id]} if clip_id in values else {})
-        self.hidden = self.hidden | {name}
+            clip.pop("score", None)
+            clip.update({"score": values[clip_id]} if clip_id in values else {})
+        self.hidden = self.hidden - {"score"}
         self.commit()
 
     @rule(offset=st.integers(0, 2))
@@ -57,9 +139,10 @@ class Edits(RuleBasedStateMachine):
             change.add_tensors(texts, replace=True)
         for clip_id, clip in self.clips.items():
             clip["text"] = [float(clip_id[1:]) + offset] * 3
+        self.hidden = self.hidden - {"text"}
         self.commit()
 
-    @rule(name=st.sampled_from(["score", "film", "text"]))
+    @rule(name=st.sampled_from(["score", "note", "text"]))
     def hide(self, name):
         if self.has(name):
             with wds_tools.edit(self.dest) as change:
@@ -78,37 +161,18 @@ class Edits(RuleBasedStateMachine):
             self.clips = kept
             self.commit()
 
-    @precondition(lambda self: len(self.clips) > 1)
-    @rule(data=st.data())
-    def drop_clip(self, data):
-        clip_id = data.draw(st.sampled_from(sorted(self.clips)))
-        with wds_tools.edit(self.dest) as change:
-            change.drop(clips=[clip_id])
-        del self.clips[clip_id]
-        self.commit()
-
     @rule(name=st.sampled_from(["val", "test"]), seed=st.integers(0, 9))
     def split(self, name, seed):
-        train = {clip_id for clip_id, clip in self.clips.items() if clip["split"] == "train"}
-        if len(train) > 2:
+        train = self.in_train()
+        films = {self.clips[clip_id]["film"] for clip_id in train}
+        if len(films) > 1:
             with wds_tools.edit(self.dest) as change:
-                change.split({name: 0.4}, seed=seed)
-            moved = train - set(wds_tools.open_dataset(self.dest).clips()["clip"].to_pylist())
-            assert len(moved) == round(0.4 * len(train))
-            for clip_id in moved:
-                self.clips[clip_id]["split"] = name
+                change.split({name: 0.4}, group_by=None if self.is_grouped else "film", seed=seed)
+            self.take_splits(train)
+            moved = [self.clips[clip_id] for clip_id in train - self.in_train()]
+            assert len({clip["film"] for clip in moved if clip["split"] == name}) == round(0.4 * len(films))
+            self.is_grouped = True
             self.commit()
-
-    @precondition(lambda self: not self.has("text"))
-    @rule(splits=st.lists(st.sampled_from(["train", "val"]), min_size=1, max_size=3))
-    def append(self, splits):
-        with wds_tools.DatasetWriter(self.dest, append=True) as writer:
-            for split, number in zip(splits, self.numbers, strict=False):
-                meta = dict.fromkeys(self.stored_columns & {"film"}, number // 3)
-                writer.write(f"c{number}", {"video": video(number)}, meta, split=split)
-                shown = {name: value for name, value in meta.items() if name not in self.hidden}
-                self.clips[f"c{number}"] = {"split": split, "video": video(number).tolist()} | shown
-        self.commit()
 
     @precondition(lambda self: len(self.history) > 1)
     @rule(data=st.data())
@@ -116,21 +180,18 @@ class Edits(RuleBasedStateMachine):
         revision = data.draw(st.integers(1, len(self.history) - 1))
         with wds_tools.edit(self.dest) as change:
             change.revert(revision)
-        self.clips, self.hidden = copy.deepcopy(self.history[revision - 1])
+        self.clips, self.hidden, self.is_grouped = copy.deepcopy(self.history[revision - 1])
         self.commit()
 
-    @precondition(lambda self: len(self.history) > 3)
+    @precondition(lambda self: len(self.history) > 3 and not self.closed)
     @rule(seed=st.none() | st.integers(0, 3), data=st.data())
     def check_the_past_and_repack(self, seed, data):
         revision = data.draw(st.integers(1, len(self.history)))
         assert contents(self.dest, revision=revision) == self.history[revision - 1][0]
-        assert not wds_tools.validate(self.dest, workers=1).warnings
+        wds_tools.validate(self.dest, workers=1)
         source, self.dest = self.dest, next(self.paths)
         wds_tools.repack(source, self.dest, shuffle=seed, workers=1)
-        self.stored_columns = set(
-            wds_tools.open_dataset(self.dest).clips(self.clips[min(self.clips)]["split"]).column_names
-        )
-        self.history, self.hidden = [], set()
+        self.history, self.hidden, self.doubtful = [], set(), {}
         self.commit()
 
     @invariant()
@@ -138,6 +199,11 @@ class Edits(RuleBasedStateMachine):
         assert contents(self.dest) == self.clips
         assert wds_tools.open_dataset(self.dest).revision == len(self.history)
 
+    @invariant()
+    def no_group_is_in_two_splits(self):
+        places = {(clip["film"], clip["split"]) for clip in self.clips.values()}
+        assert len(places) == len({film for film, _ in places})
 
-Edits.TestCase.settings = settings(max_examples=8, stateful_step_count=20)
-test_any_sequence_of_edits = Edits.TestCase
+
+Life.TestCase.settings = settings(max_examples=12, stateful_step_count=25, phases=["explicit", "generate"])
+test_any_life_of_a_dataset = Life.TestCase

@@ -121,14 +121,16 @@ def test_replace_replaces_all_of_a_column(dest):
     [
         (["score < 2"], [2, 3]),
         (["score != 1"], [1, 3]),
-        (["score not in [1]"], [1, 3]),
+        (["score not in [1]"], [1]),
+        (["score not in [1]", "score != null"], [1, 3]),
+        (["score == null"], [0, 1, 2]),
         (["score >= 1", "lang == de"], [0, 2, 3]),
         (['lang in ["de", "fr"]'], [2, 3]),
         (["clip = c3"], [0, 1, 2]),
         (["lang == __import__('os')"], [0, 1, 2, 3]),
     ],
 )
-def test_drop_takes_the_clips_that_match_and_null_matches_nothing(tmp_path, conditions, left):
+def test_drop_takes_the_clips_that_match_and_null_fails_every_comparison(tmp_path, conditions, left):
     dest = write(tmp_path / "d", range(4))
     with wds_tools.edit(dest) as change:
         change.add_columns({"clip": ["c0", "c1", "c2"], "score": [0, 1, 2], "lang": ["fr", "de", "en"]})

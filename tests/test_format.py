@@ -139,8 +139,8 @@ def test_unknown_fields_are_ignored_and_a_newer_version_is_refused(rows, tmp_pat
     dest = copy_of(rows, tmp_path)
     edit_manifest(dest, lambda document: [each.update(later=1) for each in (document, document["tables"]["train"])])
     run("validate", dest)
-    edit_manifest(dest, lambda document: document.update(format_version=3))
-    with pytest.raises(wds_tools.DataError, match="format version 3.*Upgrade"):
+    edit_manifest(dest, lambda document: document.update(format_version=4))
+    with pytest.raises(wds_tools.DataError, match="format version 4.*Upgrade"):
         loaders.ShardDataset(dest)
 
 

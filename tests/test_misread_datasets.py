@@ -1,4 +1,4 @@
-"""Release 0.1 misread some sources. What it made of them keeps its columns, types and splits, and gains no double.
+"""Release 0.1 misread some sources. What it made of them still opens, and gains no double.
 
 tests/frozen/misread-1 was made from these sources, with that release: python tests/test_misread_datasets.py FOLDER
 """
@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
+from judges import hashes, run
 from safetensors.torch import save_file
 
 import loaders
@@ -59,17 +60,36 @@ def sidecars(root, count):
     return root
 
 
-@pytest.mark.parametrize("source, added", [(tables, 2), (csv, 1), (speech, 1), (sidecars, 1)])
-def test_it_still_matches_its_source_and_takes_only_what_is_new(tmp_path, source, added):
+@pytest.mark.parametrize(
+    ("source", "difference"),
+    [
+        (tables, "lang is 'de' in the source but None stored"),
+        (speech, "duration is 0.5 in the source but 1.0 stored"),
+        (sidecars, "text is 'caption' in the source but None stored"),
+    ],
+)
+def test_it_opens_whole_says_how_it_differs_and_takes_no_append(tmp_path, source, difference):
     dest = shutil.copytree(FROZEN / source.__name__, tmp_path / "d")
-    before = wds_tools.open_dataset(dest).clips()
     (tmp_path / "s").mkdir()
-    report = wds_tools.validate(dest, against=source(tmp_path / "s", 2), workers=1)
-    assert ("read differently" in str(report)) == (source in (speech, sidecars))
-    wds_tools.convert(source(tmp_path / "s", 3), dest, append=True, workers=1)
-    after = wds_tools.open_dataset(dest)
-    assert after.splits == ["train"] and after.clips().schema == before.schema
-    assert len(after.clips()) == len(before) + added and wds_tools.validate(dest, values=True, workers=1).ok
+    before = hashes(dest)
+    assert wds_tools.validate(dest, values=True, workers=1).samples == len(wds_tools.open_dataset(dest).clips())
+    assert difference in run("validate", dest, "--against", source(tmp_path / "s", 2), status=1)
+    assert "convert again with --overwrite" in run("convert", source(tmp_path / "s", 3), dest, "--append", status=1)
+    assert hashes(dest) == before
+
+
+def test_a_segment_that_was_stored_as_its_whole_recording_is_not_appended_again(tmp_path):
+    dest = shutil.copytree(FROZEN / "speech", tmp_path / "d")
+    manifest = speech(tmp_path, 2)
+    manifest.write_text(manifest.read_text().splitlines()[1])
+    assert "convert again" in run("convert", manifest, dest, "--append", status=1)
+
+
+def test_numbers_that_it_stored_as_text_stay_text_under_an_append(tmp_path):
+    dest = shutil.copytree(FROZEN / "csv", tmp_path / "d")
+    (tmp_path / "s").mkdir()
+    run("convert", csv(tmp_path / "s", 3), dest, "--append")
+    assert wds_tools.open_dataset(dest).clips()["fps"].to_pylist() == ["8", "18", "28"]
 
 
 def test_its_numbers_in_text_can_be_filtered_either_way():

@@ -149,8 +149,8 @@ def test_an_append_inherits_options_and_never_changes_what_is_stored(tmp_path):
     with wds_tools.DatasetWriter(dest, append=True) as writer:
         with pytest.raises(wds_tools.DataError, match="differs"):
             writer.write("c0", {"video": video(9)}, {"film": 0})
-        with pytest.raises(wds_tools.DataError, match="column extra"):
-            writer.write("c2", {"video": video(2)}, {"extra": 1})
+        with pytest.raises(wds_tools.DataError, match="column film"):
+            writer.write("c2", {"video": video(2)}, {"film": "one"})
         writer.write("c1", {"video": video(1)}, {"film": 0})
         writer.write("c2", {"video": video(2)}, {"film": 0})
     assert ids(dest) == [0, 1, 2] and "c2__000004-000005" in read_tars(dest)

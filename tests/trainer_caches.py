@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from builders import noise, save
+from safetensors.torch import save_file
 
 BF16 = torch.bfloat16
 
@@ -87,3 +88,14 @@ def every_cache(root):
     sd_scripts(root / "s")
     ltx(root / "l")
     return {"musubi": root / "m", "sd-scripts": root / "s", "files": root / "l"}
+
+
+def musubi_video(folder, stem, start=0, architecture="wan", text=1.0):
+    """One range of one video, and its text. Returns the clip's id."""
+    folder.mkdir(parents=True, exist_ok=True)
+    clip = f"{stem}_{start:05d}-005_0064x0048_{architecture}"
+    header = {"architecture": architecture, "frame_count": "5"}
+    save_file({"latents_2x3x4_float32": torch.full((2, 2, 3, 4), start + 1.0)}, folder / f"{clip}.safetensors", header)
+    about = {"architecture": architecture, "caption1": f"about {stem}"}
+    save_file({"varlen_t5_float32": torch.full((2, 4), text)}, folder / f"{stem}_{architecture}_te.safetensors", about)
+    return clip

@@ -23,7 +23,7 @@ class MissingFileError(StoreError):
 
 
 class BeingReplacedError(DataError):
-    """One dataset's files are being exchanged for another's, or the writer that began this was killed."""
+    """One dataset's files are being exchanged for another's, or have been since it was opened."""
 
 
 class LostClaimError(StoreError):

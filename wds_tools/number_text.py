@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +21,24 @@ _USUAL_FLOAT = r"^-?(0|[1-9]\d{0,14})(\.\d{1,24})?([eE][+-]?\d{1,2})?$"
 _MISSING = (None, "", "nan", "NaN")
 _INFINITE = ("inf", "-inf", "Infinity", "-Infinity")
 _FLOAT_DIGITS = 17
+_GROUPED = r"^-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$"  # such as 1.200 and 1.200,5
+
+
+class Notation(IntEnum):
+    """How a table writes fractions. Each reads all that the one before does, apart from numbers such as 1.200."""
+
+    POINTS = 0
+    POINTS_OR_COMMAS = 1  # nothing shows which
+    COMMAS = 2  # so a point may group thousands
+
+
+def _with_points(cells: Any, notation: Notation) -> Any:
+    """An Arrow array of text, with fractions as Python writes them. A column with a cell like 0.5 groups nothing."""
+    if notation == Notation.COMMAS:
+        with_points = cells.filter(pc.match_substring(cells, "."))
+        if pc.all(pc.match_substring_regex(with_points, _GROUPED)).as_py():
+            cells = pc.replace_substring(cells, ".", "")
+    return cells if notation == Notation.POINTS else pc.replace_substring(cells, ",", ".")
 
 
 def parse_number(text: str) -> Number | None:
@@ -39,14 +58,17 @@ def is_missing(cell: object) -> bool:
     return cell in _MISSING
 
 
-def number_column(cells: Sequence[Any], *, decimal_commas: bool = False) -> list[Number | None] | None:
+def number_column(cells: Sequence[Any], notation: Notation = Notation.POINTS) -> list[Number | None] | None:
     """The cells as numbers, with None for empty ones. None if any other is no number, or would lose digits."""
+    if notation != Notation.POINTS:
+        texts = pa.array([None if cell is None else str(cell) for cell in cells], pa.large_string())
+        cells = _with_points(texts, notation).to_pylist()
     numbers: list[Number | None] = []
     for cell in cells:
         if is_missing(cell):
             numbers.append(None)
             continue
-        text = str(cell).replace(",", ".") if decimal_commas else str(cell)
+        text = str(cell)
         number = float(text) if text in _INFINITE else parse_number(text)
         if number is None:
             return None
@@ -57,10 +79,9 @@ def number_column(cells: Sequence[Any], *, decimal_commas: bool = False) -> list
     return numbers
 
 
-def number_array(cells: Any, decimal_commas: bool) -> Any:
+def number_array(cells: Any, notation: Notation = Notation.POINTS) -> Any:
     """`number_column` for an Arrow array of text. The usual numbers are told and read by Arrow, many times faster."""
-    if decimal_commas:
-        cells = pc.replace_substring(cells, ",", ".")
+    cells = _with_points(cells, notation)
     for pattern, kind in ((_USUAL_INTEGER, pa.int64()), (_USUAL_FLOAT, pa.float64())):
         if pc.all(pc.match_substring_regex(cells, pattern)).as_py():
             return cells.cast(kind)

@@ -121,7 +121,11 @@ class Destination:
             yield from map(Future.result, ahead(packing, 1))
 
     def _move_one_by_one(self, item: Any) -> Any:
-        return map_nested(item, torch.Tensor, lambda tensor: tensor.to(self.device))
+        return map_nested(item, torch.Tensor, self._move)
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        lacks_type = self.device.type == "mps" and tensor.dtype == torch.float64
+        return tensor.to(self.device, torch.float32 if lacks_type else tensor.dtype)
 
 
 def _make_link(device: torch.device) -> CudaLink:

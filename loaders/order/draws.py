@@ -56,6 +56,19 @@ class Draws:
         self.unused.discard(name)
         return self._given.get(name)
 
+    def given_each(self, name: str) -> list[Any] | None:
+        """`given`, with a value for each example. The caller may have chosen one for all, or a list."""
+        value = self.given(name)
+        if value is None:
+            return None
+        if hasattr(value, "tolist"):  # an array or a tensor, such as a batch's own `start`
+            value = value.tolist()
+        if not isinstance(value, list | tuple | range):
+            return [value] * len(self._clip)
+        if len(value) != len(self._clip):
+            raise ValueError(f"{name} has {len(value)} values for {len(self._clip)} clips. Give one, or one for each.")
+        return list(value)
+
 
 def _rises_strictly(columns: Sequence[np.ndarray]) -> bool:
     """Whether the rows are sorted and all different. It goes by chunks, as there may be many millions."""

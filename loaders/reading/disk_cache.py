@@ -15,6 +15,7 @@ import numpy as np
 
 from loaders.reading.memory_cache import Key
 from loaders.reading.open_files import OpenFile
+from wds_tools.storage.local import make_private_folder
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{16}-\d+(\.[0-9a-f]{32})?")
 _LISTING_BYTES = 128  # a generous guess at what an entry adds to its folder
@@ -39,7 +40,8 @@ class _Counter:
 
 @contextmanager
 def _locked_counter(folder: Path) -> Iterator[_Counter]:
-    fd = os.open(folder / "used", os.O_RDWR | os.O_CREAT, 0o666)
+    make_private_folder(folder)  # each time, as scratch disks are cleared during a run
+    fd = os.open(folder / "used", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield _Counter(fd)
@@ -64,7 +66,6 @@ class DiskCache:
     def open(cls, cache_dir: str, limit: int | None) -> "DiskCache":
         folder = Path(cache_dir, "tensors")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             with _locked_counter(folder) as counter:
                 room = shutil.disk_usage(folder).free + (counter.read() or 0)
                 cache = cls(folder, limit or room // 2, os.statvfs(folder).f_frsize)

@@ -16,7 +16,7 @@ from loaders.reading.numpy_kernel import Shard
 from loaders.reading.outcome import Outcome
 from loaders.reading.requests import extent, merge_neighbours, portions
 from wds_tools.dataset.opened import Dataset
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, MissingFileError, StoreError
 from wds_tools.format.files import SHARED
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Store
@@ -128,6 +128,8 @@ class StoreReader:
                         at_hand = portion[damaged : damaged + 1]
                         self._fetch_again(plan, at_hand[0], store, path, outputs)
         except DataError as error:
+            if not isinstance(error, StoreError) or isinstance(error, MissingFileError):
+                self.dataset.refuse_if_replaced()
             raise type(error)(f"Reading {plan.describe(at_hand[0])}: {error}") from None
 
     def _fetch_again(self, plan: CopyPlan, read: np.ndarray, store: Store, path: str, outputs: Outputs) -> None:

@@ -1,6 +1,7 @@
 """The recipe of the files layout."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -32,9 +33,12 @@ class _Structure:
 
 
 @lru_cache(1024)
-def _parsed(text: str | None) -> _Structure:
+def _parsed(text: str | None, folders: tuple[str, ...]) -> _Structure:
+    """With only these folders, if any are named."""
     try:
         root = json.loads(text) if text else ["dict", []]
+        if folders and root[0] == "dict":
+            root = ["dict", [item for item in root[1] if item[0] in folders]]
         types = {leaf[1]: leaf[2] for leaf in leaves(root) if leaf[0] == "value"}
         tensors = frozenset(leaf[1] for leaf in leaves(root) if leaf[0] == "tensor")
     except (ValueError, TypeError, LookupError, RecursionError):
@@ -46,11 +50,17 @@ def _parsed(text: str | None) -> _Structure:
 class Collated:
     """What torch's `default_collate` makes of a clip's files.
 
-    With `single`, the key `inputs` has one file's content as it was. `unpack` turns LTX-Video's latents into [C,F,H,W].
+    Args:
+        single: Give one file's content as it was, under the key `inputs`. It needs `batch_size=1`.
+        unpack: Turn LTX-Video's latents from [F·H·W, C] into [C, F, H, W].
+        folders: The folders that the trainer is set to read, such as `["latents", "conditions", "audio_latents"]`.
+            Clips that lack one are left out, and other folders are not read. A dict also gives each its key in the
+            batch.
     """
 
     single: bool = False
     unpack: bool = False
+    folders: Sequence[str] | Mapping[str, str] | None = None
 
     @property
     def has_batch_axis(self) -> bool:
@@ -59,7 +69,18 @@ class Collated:
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         if self.unpack and not _sized_folders(index.table):
             raise ValueError(f"unpack=True needs latents with {', '.join(_LTX_SIZES)} beside them, as LTX saves them.")
+        for folder in self._folder_keys() or ():
+            clips = _clips_with(index.table, folder, clips)
         return Examples(clips)
+
+    def _folder_keys(self) -> dict[str, str] | None:
+        if self.folders is None or isinstance(self.folders, Mapping):
+            return None if self.folders is None else dict(self.folders)
+        return {folder: folder for folder in ([self.folders] if isinstance(self.folders, str) else self.folders)}
+
+    def _tensor_names(self, table: Table) -> list[str]:
+        folders = tuple(self._folder_keys() or ())
+        return [name for name in table.tensors if _is_in(name, folders)]
 
     def check_batch_size(self, batch_size: int) -> None:
         if self.single and batch_size != 1:
@@ -72,23 +93,26 @@ class Collated:
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         table, clips = index.table, examples.clip
-        codes = [code for name in table.tensors for code in shape_codes(table, name, clips)]
+        codes = [code for name in self._tensor_names(table) for code in shape_codes(table, name, clips)]
         if STRUCTURE in table.info.columns:
             texts = table.column(STRUCTURE, clips).fill_null("").dictionary_encode()
-            skeletons = [_parsed(text).skeleton for text in texts.dictionary.to_pylist()]
+            folders = tuple(self._folder_keys() or ())
+            skeletons = [_parsed(text, folders).skeleton for text in texts.dictionary.to_pylist()]
             codes.append(np.unique(skeletons, return_inverse=True)[1][texts.indices])
         if self.unpack:
-            columns = [f"{folder}.{size}" for folder in _sized_folders(table) for size in _LTX_SIZES]
+            sized = [folder for folder in _sized_folders(table) if f"{folder}.latents" in self._tensor_names(table)]
+            columns = [f"{folder}.{size}" for folder in sized for size in _LTX_SIZES]
             codes += [np.asarray(table.column(name, clips).fill_null(0), np.int64) for name in columns]
         return codes
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         metas = table.meta(clips)
-        structures = [_parsed(meta.pop(STRUCTURE, None)) for meta in metas]
+        folder_keys = self._folder_keys() or {}
+        structures = [_parsed(meta.pop(STRUCTURE, None), tuple(folder_keys)) for meta in metas]
         _check_alike(table, clips, structures)
         first = structures[0]
-        present = [name for name in table.tensors if any(table.has(name, clips))]
+        present = [name for name in self._tensor_names(table) if any(table.has(name, clips))]
 
         def value_of(leaf: Node) -> Any:
             name = leaf[1]
@@ -114,6 +138,7 @@ class Collated:
         if "conditions" in keys and keys.keys() & {"latents", "audio_latents"}:
             keys |= {alias: keys[name] for name, alias in _LTX_ALIASES.items() if name in keys and alias not in keys}
             own["idx"] = clips
+        keys |= {key: keys[folder] for folder, key in folder_keys.items() if folder in keys}
         return with_stored_tensors(own, {name: Built(value) for name, value in keys.items()})
 
     def _tensor(self, table: Table, clips: np.ndarray, name: str, metas: list[dict[str, Any]]) -> Field | Built:
@@ -125,6 +150,19 @@ class Collated:
                 raise ValueError(f"{name} has the sizes {sorted(sizes)} in one batch. Pass bucket=True.")
             tensor = Built(tensor, partial(_unpacked, tuple(map(int, sizes.pop()))))
         return Built(tensor, itemgetter(0)) if self.single else tensor
+
+
+def _is_in(tensor: str, folders: tuple[str, ...]) -> bool:
+    """Every tensor is, if no folder is named."""
+    return not folders or any(f"{tensor}.".startswith(f"{folder}.") for folder in folders)
+
+
+def _clips_with(table: Table, folder: str, clips: np.ndarray) -> np.ndarray:
+    names = [name for name in table.tensors if _is_in(name, (folder,))]
+    if not names:
+        known = dict.fromkeys(name.partition(".")[0] for name in table.tensors)
+        raise ValueError(f"folders names {folder!r}, but {table.name} has only: {', '.join(known)}.")
+    return clips[np.logical_or.reduce([table.stores(name, clips) for name in names])]
 
 
 def _sized_folders(table: Table) -> list[str]:

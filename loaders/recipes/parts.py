@@ -1,5 +1,6 @@
 """Small steps that recipes are made of. Those in `__all__` are for users' recipes too; see docs/extending.md."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -80,12 +81,13 @@ def main_tensor(table: Table, rows: np.ndarray, preferred: Sequence[str] = ()) -
 
 def chosen(draw: Draws, name: str, drawn: np.ndarray, limits: Any) -> np.ndarray:
     """What `fetch` gave for `name` if it did, checked to be below `limits`, or else `drawn`."""
-    value = draw.given(name)
-    if value is None:
+    values = draw.given_each(name)
+    if values is None:
         return drawn
-    if not 0 <= value < np.min(limits):
-        raise ValueError(f"{name} must be from 0 to {np.min(limits) - 1} for this clip, got {value}")
-    return np.full(len(drawn), int(value))
+    for value, limit in zip(values, np.broadcast_to(limits, len(drawn)).tolist(), strict=True):
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
+            raise ValueError(f"{name} must be from 0 to {limit - 1} for this clip, got {value!r}")
+    return np.array(values, np.int64)
 
 
 def type_codes(table: Table, tensor: str, rows: np.ndarray, *, free_axes: slice = slice(0)) -> np.ndarray:
@@ -128,8 +130,8 @@ def padded(field: Field, length: int | None, mask: str) -> Field:
 def dropped(draw: Draws, name: str, rate: float) -> np.ndarray:
     """True for each example with probability `rate`, unless `fetch` was given `name`. Pass it as a Field's `blank`."""
     drawn = draw.uniform(name) < rate
-    given = draw.given(name)
-    return drawn if given is None else np.full(len(drawn), bool(given))
+    given = draw.given_each(name)
+    return drawn if given is None else np.array(given, bool)
 
 
 def joined_table(index: Index, column_name: str) -> Table:

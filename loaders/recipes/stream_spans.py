@@ -73,11 +73,11 @@ class StreamSpans:
                 codes += shape_codes(index.table, name, examples.clip, padded=True)
         return codes
 
-    def _span_and_frame(self, meta: dict[str, Any], j: int, fresh: bool, pick: float, draw: Draws) -> tuple[int, int]:
+    def _span_and_frame(
+        self, meta: dict[str, Any], j: int, fresh: bool, pick: float, given_j: Any, given_m: Any
+    ) -> tuple[int, int]:
         """Span j and start frame m, in chunks. `fresh` asks for a span that begins at a start frame."""
         frames = meta["start_frames"]
-        given_j = draw.given("span_start")
-        given_m = draw.given("start_frame")
         if given_j is not None or given_m is not None:
             j = int(given_m if given_j is None else given_j)
         elif fresh and (stream_starts := sorted(set(frames) & set(self._listed(meta)))):
@@ -100,8 +100,10 @@ class StreamSpans:
         listed_spans = (examples.starts() // CHUNK_LATENTS).tolist()
         are_fresh = draw.uniform("fresh") < self.p_start
         picks = draw.uniform("start_frame")
-        drawn = zip(metas, listed_spans, are_fresh, picks, strict=True)
-        return np.array([self._span_and_frame(meta, j, fresh, pick, draw) for meta, j, fresh, pick in drawn]).T
+        given_spans = draw.given_each("span_start") or [None] * len(metas)
+        given_frames = draw.given_each("start_frame") or [None] * len(metas)
+        drawn = map(self._span_and_frame, metas, listed_spans, are_fresh, picks, given_spans, given_frames)
+        return np.array(list(drawn)).T
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip

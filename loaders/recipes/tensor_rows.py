@@ -113,10 +113,10 @@ class TensorRows:
         return main_tensor(index.table, clips, [_LATENT, *(self.columns or ())])
 
     def _dropped(self, count: int, draw: Draws) -> np.ndarray:
-        given = draw.given("cfg_dropped")
+        given = draw.given_each("cfg_dropped")
         if given is None and self.cfg_rate:
             return draw.uniform("cfg_dropped") < self.cfg_rate
-        return np.full(count, bool(given))
+        return np.zeros(count, bool) if given is None else np.array(given, bool)
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, rows = index.table, examples.clip

@@ -40,13 +40,16 @@ def _rows_by_id(table: Table, names: Sequence[str]) -> dict[str, int]:
 
 def _row_with_key(table: Table, key: str) -> int:
     """The clip that the key's stem belongs to, whatever its span."""
-    if parts := split_key(key.partition(REPEAT_MARK)[0]):
+    stored_key = key.partition(REPEAT_MARK)[0]
+    if parts := split_key(stored_key):
         stem = parts[0]
         for row in table.rows_where("key", lambda keys: pc.starts_with(keys, f"{stem}__000000-")):
             if stem_of(table.keys([row])[0]) == stem:
                 return row
         for row in table.rows_where("key", lambda keys: pc.equal(keys, stem)):  # an adopted sample's key has no span
             return row
+    for row in table.rows_where("key", lambda keys: pc.equal(keys, stored_key)):  # as in adopted tars
+        return row
     raise ValueError(f"The {table.name} split has no clip or key {key!r}. See clips(), or try another split.")
 
 

@@ -1,24 +1,30 @@
 """Adding to a dataset: only what it does not have, under the options that it was made with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from wds_tools.converting.differences import changed_entries, how_it_differs, leaked_entries
+from wds_tools.converting.following import moves_to_follow
 from wds_tools.converting.matching import Match, Matcher, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.scan import Scan, skippable
 from wds_tools.dataset.opened import Dataset
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import Manifest
 from wds_tools.sources import flag
 from wds_tools.sources.base import Layout, Source
+from wds_tools.sources.datasets import StoredDatasets
 from wds_tools.units import counted, some
+from wds_tools.writing.held_out import GroupRules, Move
+
+OF_THE_FILES = ("encoding", "unpaired")  # options that belong to a source's files, and so may differ in an append
 
 
 def check_same_options(existing: Manifest, layout: str, options: Mapping[str, Any]) -> None:
     before = {"layout": existing.layout, **existing.options}
     for name, value in {"layout": layout, **options}.items():
-        if before.get(name) != value and name != "encoding":  # which belongs to the files, not to the dataset
+        if before.get(name) != value and name not in OF_THE_FILES:
             raise ValueError(
                 f"The dataset was made with {flag(name)} {before.get(name)}, so it cannot be appended to with {value}. "
                 "Leave the option out, or convert to a new DEST."
@@ -34,56 +40,77 @@ def keep_new(
     skip_bad: bool,
     workers: int | None,
     progress: bool,
-) -> None:
-    """Take from `scan` the entries that the dataset already holds."""
-    workers = workers or default_workers(scan.entries)
-    matcher = Matcher(dataset, stored, workers=workers, progress=progress)
+) -> list[Move]:
+    """Take from `scan` the entries that the dataset already holds. Returns the moves that stored clips need."""
+    for entry in scan.entries:
+        entry.table = entry.table_if_appended or entry.table
+    matcher = Matcher(dataset, stored, workers=workers or default_workers(scan.entries), progress=progress)
     matches = matcher.match(source, scan.entries)
-    if matcher.differs_from_namesake(matches):
-        matcher.match_misread(source, matches)
+    moves = []
+    if isinstance(source, StoredDatasets):
+        moves = moves_to_follow(source, dataset, matches, matcher.unmatched())
+    else:
+        _refuse_leaks(dataset, matches)
+    _refuse_changed(source, matcher, matches)
 
     scan.entries = []
-    repeats = []
-    for match in matches:
-        entry = match.entry
-        if fault := _fault_of(match):
-            if entry.table.startswith(SHARED):
-                raise fault
-            if not skip_bad:
-                raise skippable(fault)
+    for match, fault in _with_faults(source, dataset, matcher, matches):
+        if fault is None:
+            scan.entries.append(match.entry)
+        elif match.entry.table.startswith(SHARED):
+            raise fault
+        elif skip_bad:
             scan.skipped.append(str(fault))
-        elif not match.stored:
-            entry.table = entry.table_if_appended or entry.table
-            scan.entries.append(entry)
-            if match.namesakes:
-                repeats.append(entry.id)
+        else:
+            raise skippable(fault)
 
     held = sum(bool(match.stored) and not match.entry.table.startswith(SHARED) for match in matches)
     scan.notes.append(f"The dataset already has {counted(held, 'clip')} of this source.")
-    if repeats:
+    if repeats := [match.entry.id for match in matches if _repeats_an_id(match)]:
         scan.notes.append(f"Added as new clips, with the id of a stored one but other content: {some(repeats)}.")
-    if matcher.misread:
-        scan.notes.append(f"Warning: {matcher.misread_problem()}. To correct them, convert again with --overwrite.")
-    if isinstance(source, Layout) and _has_earlier_splits(source, matches):
-        for entry in scan.entries:
-            entry.table = source.earlier_table(entry)
-        scan.notes.append(
-            "Warning: this dataset has rows in train whose files are named as held out, so new rows are split as "
-            "those were. To hold them out, convert again with --overwrite."
+    return moves
+
+
+def _repeats_an_id(match: Match) -> bool:
+    return bool(match.namesakes) and match.entry.id_may_repeat and not match.stored and not match.error
+
+
+def _with_faults(
+    source: Source, dataset: Dataset, matcher: Matcher, matches: Sequence[Match]
+) -> Iterator[tuple[Match, DataError | None]]:
+    """Each entry that is not stored, and what keeps it from being appended."""
+    groups = GroupRules(dataset)
+    knows_metadata = isinstance(source, Layout | StoredDatasets)  # another may reveal more when it is read
+    for match in matches:
+        entry = match.entry
+        if match.stored:
+            continue
+        fault = match.error
+        if not fault and match.namesakes and not entry.id_may_repeat:
+            namesake = match.namesakes[0]
+            fault = DataError(
+                f"{entry.origin}: {entry.id} differs from {namesake.key}, which the dataset already has: "
+                f"{how_it_differs(matcher, entry, namesake)}. An append never changes what is stored: give it a new "
+                "name, or convert again with --overwrite."
+            )
+        if not fault and knows_metadata and entry.table == "train":
+            fault = attempt(entry.origin, groups.check, entry.meta, entry.table)
+        yield match, fault
+
+
+def _refuse_leaks(dataset: Dataset, matches: Sequence[Match]) -> None:
+    if leaked := leaked_entries(dataset, matches):
+        raise DataError(
+            f"{dataset.store.url} has {counted(len(leaked), 'clip')} in train that the source holds out, such as "
+            f"{leaked[0].entry.origin}. An append moves no clip: convert again with --overwrite, or drop those clips."
         )
 
 
-def _fault_of(match: Match) -> DataError | None:
-    entry = match.entry
-    if match.error or match.stored or not match.namesakes or entry.id_may_repeat:
-        return match.error
-    return DataError(
-        f"{entry.origin}: {entry.id} differs from {match.namesakes[0].key}, which the dataset already has. "
-        "An append never changes what is stored: give it a new name, or convert again with --overwrite."
-    )
-
-
-def _has_earlier_splits(source: Layout, matches: Sequence[Match]) -> bool:
-    """Whether stored clips lie where release 0.1 put them, and not where they would go now."""
-    moved = (match for match in matches if match.stored and match.stored.table != match.entry.table)
-    return any(match.stored and match.stored.table == source.earlier_table(match.entry) for match in moved)
+def _refuse_changed(source: Source, matcher: Matcher, matches: Sequence[Match]) -> None:
+    """Where ids may repeat, a stored clip that now reads differently would pass for a new one, and come twice."""
+    for entry, clip in changed_entries(source, matcher, list(filter(_repeats_an_id, matches))):
+        raise DataError(
+            f"{entry.origin} is stored as {clip.key}, but now reads differently: {how_it_differs(matcher, entry, clip)}"
+            ". The source has changed, or an earlier release or another --encoding misread it. An append never "
+            "changes what is stored: convert again with --overwrite."
+        )

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from wds_tools.converting.append import check_same_options, keep_new
+from wds_tools.converting.append import OF_THE_FILES, check_same_options, keep_new
 from wds_tools.converting.matching import StoredClips
 from wds_tools.converting.on_ray import map_ray
 from wds_tools.converting.plan import Plan, Task, default_workers, make_plan
-from wds_tools.converting.scan import Scan, scan_source
+from wds_tools.converting.scan import Scan, scan_source, skip_bad_shared_rows
 from wds_tools.converting.tasks import TaskWriter
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
@@ -19,8 +19,10 @@ from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE, Manifest
 from wds_tools.processes import map_processes, map_threads, progress_bar
 from wds_tools.sources import describe, input_files
 from wds_tools.sources.base import Source
+from wds_tools.sources.datasets import StoredDatasets
 from wds_tools.units import counted, require_integer, show_size, some
 from wds_tools.writing.claim import NewFiles
+from wds_tools.writing.held_out import Move
 from wds_tools.writing.journal import Journal
 from wds_tools.writing.ownership import PLAN
 from wds_tools.writing.receipts import load_receipt, receipt_path
@@ -64,11 +66,15 @@ class Conversion:
         self._notes = notes
         self._settings = settings
         self._existing = existing
+        self._moves: list[Move] = []  # known once the plan is
         self._manifest = _next_manifest(source, existing, settings.shard_size, settings.span)
 
     @cached_property
     def _scan(self) -> Scan:
-        return scan_source(self._source, skip_bad=self._settings.skip_bad, progress=self._settings.progress)
+        scan = scan_source(self._source, skip_bad=self._settings.skip_bad, progress=self._settings.progress)
+        if self._settings.skip_bad:
+            skip_bad_shared_rows(scan, self._source)
+        return scan
 
     @cached_property
     def _plan(self) -> Plan:
@@ -79,7 +85,7 @@ class Conversion:
             raise DataError(" ".join(["The source has no usable clip.", *scan.notes, *scan.skipped[:3]]))
         stored = StoredClips.of(existing) if existing else StoredClips()
         if existing:
-            keep_new(
+            self._moves = keep_new(
                 scan,
                 self._source,
                 existing,
@@ -98,6 +104,7 @@ class Conversion:
             parts=self._settings.share().step,
             skipped=self._scan.skipped,
             replaces=self._settings.overwrite and transaction.has_dataset,
+            moves=self._moves,
         )
 
     def dry_run(self) -> Summary:
@@ -122,7 +129,7 @@ class Conversion:
         store = transaction.store
         plan = self._plan
         part = self._settings.part
-        if self._existing and not plan.tasks:
+        if self._existing and not plan.tasks and not self._moves:
             transaction.finish()
             notes = [*self._notes, "Nothing is new."]
             return summarize(store, self._existing.manifest, notes=notes, skipped=self._scan.skipped)
@@ -139,6 +146,7 @@ class Conversion:
             text = f"{written} When all parts are, run: shardify commit {store.url}"
             return Summary(text=text, notes=self._notes, skipped=self._scan.skipped)
         manifest, skipped = journal.commit(transaction)
+        self._notes += [edit.summary for edit in manifest.edits if edit.revision == manifest.revision]
         return summarize(store, manifest, notes=self._notes, skipped=skipped)
 
     def _begin(self, transaction: Transaction) -> Journal:
@@ -177,12 +185,12 @@ class Conversion:
 
     def _write(self, files: NewFiles, tasks: Sequence[Task]) -> None:
         settings = self._settings
-        writer = TaskWriter(self._source, files, settings.skip_bad)
+        writer = TaskWriter(self._source, files, settings.skip_bad, flushes=bool(settings.ray))
         workers = settings.workers or default_workers(self._scan.entries)
         if settings.ray:
             finished = map_ray(writer, tasks, settings.ray, workers)
         else:
-            workers = 1 if files.store.one_process_only else workers
+            workers = 1 if files.store.one_process_only or files.store.gathers_writes else workers
             results = map_processes(writer, tasks, workers, fork=getattr(self._source, "fork_safe", True))
             finished = (task for task, _ in results)
         with progress_bar("write", sum(task.size for task in tasks), settings.progress) as bar:
@@ -198,17 +206,22 @@ def _next_manifest(source: Source, existing: Dataset | None, shard_size: int | N
         "shard_size": shard_size or before.get("shard_size", DEFAULT_SHARD_SIZE),
         "span": span or before.get("span"),
     }
+    group_by = source.groupings if isinstance(source, StoredDatasets) else []
     if not existing:
-        return Manifest(layout=layout, options=options, inputs=inputs)
+        return Manifest(layout=layout, options=options, inputs=inputs, group_by=tuple(group_by))
     check_same_options(existing.manifest, layout, options)
     inputs = existing.manifest.inputs | inputs
-    kept = before | {name: options[name] for name in options.keys() & {"encoding"}}
-    return replace(existing.manifest, options=kept, inputs=inputs, revision=existing.revision + 1)
+    kept = before | {name: options[name] for name in OF_THE_FILES if name in options}
+    groupings = tuple(dict.fromkeys([*existing.manifest.group_by, *group_by]))
+    return replace(existing.manifest, options=kept, inputs=inputs, group_by=groupings, revision=existing.revision + 1)
 
 
 def _split_notes(scan: Scan, is_append: bool) -> list[str]:
-    held_out = [entry.id for entry in scan.entries if entry.table == "val"]
-    notes = [f"Held out as val: {some(held_out, 64)}."] if held_out else []
+    held_out: dict[str, list[str]] = {}
+    for entry in scan.entries:
+        if entry.table != "train" and not entry.table.startswith(SHARED):
+            held_out.setdefault(entry.table, []).append(entry.id)
+    notes = [f"Held out as {split}: {some(ids, 64)}." for split, ids in held_out.items()]
     if scan.entries and not is_append and not any(entry.table == "train" for entry in scan.entries):
         notes.append("Warning: no clip was left for train. Hold fewer out, or pass split= when loading.")
     return notes

@@ -3,24 +3,23 @@
 import json
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import xxhash
 
-from wds_tools.converting.scan import read_clips, scan_source
+from wds_tools.converting.scan import read_clips
 from wds_tools.dataset.clips import clip_digest, clips_of, stored_digest
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.views import is_undone, shared_row_numbers
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.files import ADDED, SHARED, family
 from wds_tools.format.keys import stem_of
-from wds_tools.format.metadata import Columns, ColumnTypes, conform, to_json
+from wds_tools.format.metadata import Columns, ColumnTypes, conform, restore, to_json
 from wds_tools.processes import map_processes, progress_bar
 from wds_tools.sources.base import Entry, Layout, Source
-from wds_tools.units import counted, some
 
 _RUN_BYTES = 256 << 20
 
@@ -29,6 +28,7 @@ class StoredClip(NamedTuple):
     table: str
     row: int
     number: int  # by which clips refer to a shared row
+    id: str
     key: str
     span: int
     digest: int
@@ -66,7 +66,7 @@ class StoredClips:
                 stored.stems.add(stem_of(first.key))
                 if counts[row]:
                     digest = stored_digest(samples)
-                    clip = StoredClip(name, row, numbers[row], first.key, first.stop, digest, first.meta)
+                    clip = StoredClip(name, row, numbers[row], first.clip, first.key, first.stop, digest, first.meta)
                     stored.by_id.setdefault((family(name), first.clip), []).append(clip)
             if is_shared:
                 stored.shared_rows[name] = max(numbers) + 1
@@ -146,7 +146,6 @@ class Matcher:
         self._by_meta: dict[tuple[str, str], dict[int, _LookAlikes]] = {}
         self._spans: dict[tuple[str, str], set[int]] = {}
         self._taken: set[str] = set()
-        self.misread: list[StoredClip] = []
 
     def unmatched(self) -> list[StoredClip]:
         return [clip for clips in self._stored.values() for clip in clips if clip.key not in self._taken]
@@ -169,34 +168,17 @@ class Matcher:
                 self._taken.add(clip.key)
         return matches
 
-    def differs_from_namesake(self, matches: Sequence[Match]) -> bool:
-        """Whether an entry and a stored clip of its id were both left over."""
-        ids = {(family(match.entry.table), match.entry.id) for match in matches if not match.stored}
-        return any(clip.key not in self._taken for key in ids for clip in self._stored.get(key, ()))
+    def digests(self, source: Source, entries: Sequence[tuple[Entry, set[int]]]) -> list[list[int]]:
+        """Of each entry's tensors, in spans of each of its lengths. An entry that cannot be read has none."""
+        jobs = [_Job(number, entry, spans) for number, (entry, spans) in enumerate(entries)]
+        reads = (read for _, read in sorted(self._read(source, jobs).items()))
+        return [[] if isinstance(read, DataError) else list(read.digests.values()) for read in reads]
 
-    def match_misread(self, source: Source, matches: Sequence[Match]) -> None:
-        """Find clips that were stored by a reading which has since been corrected, so that they do not come twice."""
-        if not isinstance(source, Layout):
-            return
-        earlier = replace(source, first_release_rules=True, encoding=None)
-        try:
-            entries = scan_source(earlier, skip_bad=True, progress=False).entries
-        except DataError:
-            return
-        by_origin = {_origin(match.entry): match for match in matches}
-        settled = {origin for origin, match in by_origin.items() if match.stored}
-        for found in self.match(earlier, [entry for entry in entries if _origin(entry) not in settled]):
-            if found.stored:
-                self.misread.append(found.stored)
-                if match := by_origin.get(_origin(found.entry)):
-                    match.stored = found.stored
-                    match.error = None
-
-    def misread_problem(self) -> str:
-        return (
-            f"{counted(len(self.misread), 'stored clip')} came from this source by an earlier release or another "
-            f"--encoding, and would now be read differently: {some([clip.key for clip in self.misread])}"
-        )
+    def both_metadata(self, entry: Entry, clip: StoredClip) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The entry's and the clip's, in one form."""
+        given = attempt(entry.origin, linked_meta, entry, self._rows)
+        stored = restore(clip.meta, self._columns[family(clip.table)])
+        return entry.meta if isinstance(given, DataError) else given, stored
 
     def _unscanned_spans(self, source: Source, match: Match) -> set[int]:
         """A user's source may reveal more metadata when it is read, so every namesake could be this entry."""
@@ -215,7 +197,7 @@ class Matcher:
         try:
             meta = linked_meta(match.entry, self._rows) | revealed
             types = ColumnTypes(columns)
-            types.add(meta)
+            types.add({name: value for name, value in meta.items() if value is not None})
         except DataError:
             return {}
         if types.columns() != columns:
@@ -235,7 +217,3 @@ class Matcher:
                 digests |= {job.number: result for job, result in zip(run, results, strict=True)}
                 bar.update(sum(job.entry.size for job in run))
         return digests
-
-
-def _origin(entry: Entry) -> tuple[str, str]:
-    return family(entry.table), entry.origin

@@ -97,6 +97,7 @@ def _column_types(manifest: Manifest, tables: dict[str, list[Entry]]) -> dict[st
         for entry in members:
             types[family(name)].add(entry.meta)
     for kin, columns in stored.items():
+        types[kin].widen_new(columns, {} if kin else manifest.overlay.added_types)
         check_appendable(columns, types[kin].columns())
     return types
 

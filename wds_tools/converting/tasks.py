@@ -18,6 +18,7 @@ class TaskWriter:
     source: Source
     files: NewFiles
     skip_bad: bool
+    flushes: bool  # whether it runs apart from the transaction, which would otherwise do that
 
     def __call__(self, task: Task) -> None:
         clips = read_clips(self.source, task.entries)
@@ -36,6 +37,8 @@ class TaskWriter:
                 run.close()
         grown = None if types.state() == task.types else types.state()
         replace(run.receipt(), skipped=skipped, types=grown).save(self.files, task.digest)
+        if self.flushes:
+            self.files.store.flush()
 
     def _skip(self, task: Task, fault: DataError) -> str:
         if task.table.startswith(SHARED):

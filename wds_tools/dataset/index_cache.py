@@ -12,32 +12,34 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
-from wds_tools.errors import DataError, MissingFileError
-from wds_tools.format.files import StoredFile
-from wds_tools.format.index import SAMPLE_COLUMNS, TENSOR_COLUMNS, as_field, is_repetitive, joined_schema, tensor_names
+from wds_tools.dataset.index_files import decode_index
 from wds_tools.format.manifest import TableInfo
 from wds_tools.storage import Store
+from wds_tools.storage.local import make_private_folder
 
 MakeColumns = Callable[[], Iterator[tuple[str, Any]]]
 
 MAPPED_FROM_SAMPLES = 50_000
+_PURPOSE_DIGITS = 16
 _KEPT_SECONDS = 30 * 24 * 3600
-_REBUILD = "Rebuild it with: shardify index DATASET"
 
 
-def load_index(store: Store, info: TableInfo, cache_dir: str | None) -> Any:
-    """The index in one chunk, with its repetitive columns as dictionaries."""
-    key = ([file.checksum for file in info.index], info.columns)
-    return cached_columns(key, info.samples, cache_dir, lambda: _decode(store, info))
+def load_index(store: Store, name: str, info: TableInfo, cache_dir: str | None) -> Any:
+    """The index of a table in one chunk, with its repetitive columns as dictionaries."""
+    content = ([file.checksum for file in info.index], info.columns)
+    return cached_columns((store.url, name), content, info.samples, cache_dir, lambda: decode_index(store, info))
 
 
-def cached_columns(key: object, samples: int, cache_dir: str | None, columns: MakeColumns) -> Any:
-    """An Arrow table of `columns()`. If it is large, it is kept on the disk under the `repr` of `key`."""
+def cached_columns(purpose: object, content: object, samples: int, cache_dir: str | None, columns: MakeColumns) -> Any:
+    """An Arrow table of `columns()`. If it is large, it is kept on the disk under the `repr` of the first two.
+
+    `content` changes whenever the columns do. `purpose` stays the same from one revision of a dataset to the next, so
+    that a new entry can push out those of older revisions.
+    """
     if samples >= MAPPED_FROM_SAMPLES:
-        name = xxhash.xxh3_128_hexdigest(repr(key).encode())
+        name = "".join(xxhash.xxh3_64_hexdigest(ascii(part).encode()) for part in (purpose, content))
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         parents = (cache_dir, f"{home}/wds-tools", f"{tempfile.gettempdir()}/wds-tools-{os.getuid()}")
         for parent in filter(None, parents):
@@ -47,14 +49,16 @@ def cached_columns(key: object, samples: int, cache_dir: str | None, columns: Ma
 
 
 def _through_cache(columns: MakeColumns, folder: Path, name: str) -> Any:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private_folder(folder)
     if (rows := _map(folder, name)) is not None:
         return rows
+    purpose = name[:_PURPOSE_DIGITS]
     with open(folder / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the other ranks wait instead of decoding too
         if (rows := _map(folder, name)) is not None:
             return rows
         _forget_unused(folder)
+        _forget_older_revisions(folder, purpose)
         temporary = folder / f"{name}.tmp"
         try:
             with pa.OSFile(str(temporary), "wb") as file:
@@ -102,42 +106,10 @@ def _forget_unused(folder: Path) -> None:
                 path.unlink()
 
 
-def _decode(store: Store, info: TableInfo) -> Iterator[tuple[str, Any]]:
-    try:
-        parts = [_IndexFile(store, file, info) for file in info.index]
-        for field in joined_schema((part.schema for part in parts), info.columns):
-            field = field.with_type(pa.dictionary(pa.int32(), pa.string())) if is_repetitive(field.name) else field
-            rows = pa.concat_tables(pa.table({field.name: part.column(field)}) for part in parts)
-            yield field.name, rows.unify_dictionaries().combine_chunks().column(0)
-            del rows
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{store.name(info.index[0].path)} cannot be read: {error}. {_REBUILD}") from None
-
-
-class _IndexFile:
-    def __init__(self, store: Store, file: StoredFile, info: TableInfo) -> None:
-        self._name = store.name(file.path)
-        self._samples = file.samples
-        try:
-            self._require((store.remote or store.size(file.path) == file.size) and file.size <= 1 << 36)
-            data = store.read_range(file.path, 0, file.size)
-        except MissingFileError:
-            raise MissingFileError(f"{self._name} does not exist. {_REBUILD}") from None
-        self._require(xxhash.xxh3_64_hexdigest(data) == file.checksum)
-        self.schema = pq.read_schema(pa.BufferReader(data))
-        self._names = set(self.schema.names)
-        tensors = (f"{part}:{name}" for name in tensor_names(self.schema) for part in TENSOR_COLUMNS)
-        self._require({*SAMPLE_COLUMNS, *tensors, *(f"meta:{name}" for name in info.columns)} <= self._names)
-        self._require(len(self._names) == len(self.schema))
-        self._file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=list(filter(is_repetitive, self._names)))
-
-    def _require(self, sound: bool) -> None:
-        if not sound:
-            raise DataError(f"{self._name} is damaged: it is not what dataset.json describes. {_REBUILD}")
-
-    def column(self, field: Any) -> Any:
-        values = self._file.read([field.name])[field.name] if field.name in self._names else None
-        if values is not None:
-            self._require(len(values) == self._samples and (field.name.startswith("meta:") or not values.null_count))
-            values.validate(full=True)  # Parquet does not check that text is UTF-8
-        return as_field(values, field, self._samples)
+def _forget_older_revisions(folder: Path, purpose: str) -> None:
+    """All but the one that was used last. A process that has one mapped keeps it."""
+    with suppress(FileNotFoundError):  # another process is at it
+        entries = sorted(folder.glob(f"{purpose}*.arrow"), key=lambda path: path.stat().st_mtime_ns)
+        for path in entries[:-1]:
+            path.unlink()
+            (folder / f"{path.name.partition('.')[0]}.lock").unlink(missing_ok=True)

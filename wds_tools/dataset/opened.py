@@ -11,7 +11,7 @@ from wds_tools.dataset.edit_files import EditFile
 from wds_tools.dataset.index_cache import MAPPED_FROM_SAMPLES, load_index
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.views import SplitView, numbered_view
-from wds_tools.errors import DataError, MissingFileError, StoreError
+from wds_tools.errors import BeingReplacedError, DataError, MissingFileError, StoreError
 from wds_tools.format.edits import Edit
 from wds_tools.format.files import CARD, MANIFEST, SHARED
 from wds_tools.format.manifest import ADOPTED, MAX_MANIFEST_BYTES, Manifest
@@ -114,7 +114,9 @@ class Dataset:
     def written_table(self, name: str) -> Table:
         """One of the manifest's tables, as its tars have it."""
         info = self.manifest.tables[name]
-        return self._once(("written", name), lambda: Table(name, info, load_index(self.store, info, self.cache_dir)))
+        return self._once(
+            ("written", name), lambda: Table(name, info, load_index(self.store, name, info, self.cache_dir))
+        )
 
     def edit_file(self, edit: Edit) -> EditFile:
         file = edit.file
@@ -150,6 +152,20 @@ class Dataset:
                 self.table(split)
                 list(loading)
 
+    def refuse_if_replaced(self) -> None:
+        """For when a shard is not what it should be: it is not damaged if another dataset has taken its place."""
+        try:
+            now = read_manifest(self.store)
+        except BeingReplacedError:
+            raise
+        except DataError:
+            return
+        if now and (now.revision < self.revision or now.at(self.revision).fingerprint != self.fingerprint):
+            raise BeingReplacedError(
+                f"{self.store.url} has been replaced by an overwrite since it was opened, so the clips of this run are "
+                "gone. Open it again. To change a dataset under a running job, append to it and edit it instead."
+            )
+
     def locate(self, path: str) -> tuple[Store, str]:
         """The store and path of a shard that the manifest lists."""
         if self.layout == ADOPTED and (scheme_of(path) or os.path.isabs(path)):
@@ -172,7 +188,7 @@ class Dataset:
         yield self.store, MANIFEST
         yield self.store, CARD
         for table in self.manifest.tables.values():
-            for file in (*table.shards, *table.index):
+            for file in (*table.shards, *table.index, *table.joined_index):
                 yield self.locate(file.path)
         yield from ((self.store, edit.file.path) for edit in self.manifest.edits if edit.file)
 

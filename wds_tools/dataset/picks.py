@@ -1,6 +1,7 @@
 """An index made of chosen clips from several others. Edits are read this way, so the loader sees an ordinary table."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class Picks:
 
     def __init__(self, tables: Sequence[Table], sources: np.ndarray, rows: np.ndarray) -> None:
         self._tables = tables
+        self._names = [set(table.index.column_names) for table in tables]
         self._has_blanks = bool((sources == NOTHING).any())
         starts = np.cumsum([0, *(len(table.start) for table in tables)])
         firsts = np.full(len(rows), starts[-1])  # the blank sample follows all others
@@ -45,14 +47,15 @@ class Picks:
                     yield f"{part}:{tensor}", self._column(f"{part}:{tensor}")
 
     def _column(self, name: str) -> Any:
-        present = [table.array(name) for table in self._tables if name in table.index.column_names]
+        has_column = [name in names for names in self._names]
+        present = [table.array(name) for table in compress(self._tables, has_column)]
         kind = present[0].type if present else _CODED
         pieces = []
         shards_before = 0
-        for table in self._tables:
+        for table, has_it in zip(self._tables, has_column, strict=True):
             if name == "shard":
                 pieces.append(pa.array(table.shard + np.int32(shards_before)))
-            elif name in table.index.column_names:
+            elif has_it:
                 pieces.append(table.array(name))
             else:
                 pieces.append(_blank(name, kind, len(table.start)))

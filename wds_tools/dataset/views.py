@@ -1,6 +1,7 @@
 """The tables of a format 2 dataset as its users see them, built from the written tables and the edits in force."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from wds_tools.errors import DataError
 from wds_tools.format.edits import Edit
 from wds_tools.format.index import SAMPLE_COLUMNS
 from wds_tools.format.manifest import TableInfo
-from wds_tools.format.metadata import arrow_type
+from wds_tools.format.metadata import Columns, Type, arrow_type, as_type, common_type
 
 if TYPE_CHECKING:
     from wds_tools.dataset.opened import Dataset
@@ -75,11 +76,25 @@ def numbered_view(dataset: "Dataset", name: str) -> Table:
         picks = Picks([written], np.where(rows == NOTHING, NOTHING, 0), rows)
         return picks.columns(written.tensors, _plain_columns(info))
 
-    return Table(name, info, cached_columns(("numbered", info), info.samples, dataset.cache_dir, columns))
+    purpose = (dataset.store.url, name, "numbered")
+    return Table(name, info, cached_columns(purpose, info, info.samples, dataset.cache_dir, columns))
 
 
 def _plain_columns(info: TableInfo) -> list[str]:
     return [*SAMPLE_COLUMNS, *(f"meta:{name}" for name in info.columns)]
+
+
+def _has_appended_values(dataset: "Dataset", name: str, edit: Edit) -> bool:
+    """Whether clips that were appended after an edit added this column have values of their own in it."""
+    manifest = dataset.manifest
+    is_in_tars = name in manifest.tables[manifest.written_splits[0]].columns
+    if not is_in_tars or not manifest.is_written_after(edit.revision):
+        return False
+    for written in map(dataset.written_table, manifest.written_splits):
+        rows = np.flatnonzero((written.revisions() > edit.revision) & ~is_undone(dataset, written))
+        if written.column(name, rows).null_count < len(rows):
+            return True
+    return False
 
 
 class SplitView:
@@ -88,6 +103,7 @@ class SplitView:
     def __init__(self, dataset: "Dataset", split: str, *, is_placed: bool = True) -> None:
         self._dataset = dataset
         self._split = split
+        self._has_fetched = False
         self._overlay = overlay = dataset.manifest.overlay
         self._sources = dataset.manifest.sources_of(split) if is_placed else [split]
         infos = [dataset.manifest.tables[name] for name in self._sources]
@@ -95,32 +111,67 @@ class SplitView:
         has_undone = any(shard.revision in overlay.undone for shard in self._info.shards)
         self._keeps_all_rows = not is_placed or not (overlay.placement or has_undone)
         rows_key = None if self._keeps_all_rows else (overlay.placement, sorted(overlay.undone))
-        self._key = (split, [info.index for info in infos], self._info.columns, rows_key)
+        self._key = ([info.index for info in infos], self._info.columns, rows_key)
 
     def table(self) -> Table:
         overlay = self._overlay
         if self._keeps_all_rows:
             index = self._dataset.written_table(self._split).index
         else:
-            index = self._cached("rows", self._placed_columns)
-        index = index.select([column for column in index.column_names if not self._is_hidden(column)])
+            index = self._cached("rows", None, self._placed_columns)
         placed = Table(self._split, self._info, index)
-        columns = overlay.visible_columns(self._info.columns)
+
+        columns = self._visible_columns()
         references = {
-            name: table for name, table in self._info.references.items() if name not in overlay.hidden_columns
+            name: table
+            for name, table in self._info.references.items()
+            if name in columns and name not in overlay.hidden_columns
         }
         return EditedTable(
             self._split,
             replace(self._info, columns=columns, references=references),
-            index,
-            {name: partial(self._added_column, placed, name, edit) for name, edit in overlay.columns.items()},
+            index.select([column for column in index.column_names if not self._is_hidden(column)]),
+            {name: partial(self._added_column, placed, name, columns[name]) for name in overlay.columns},
             {name: self._holder(placed, name, edits) for name, edits in overlay.tensors.items()},
         )
 
-    def _cached(self, what: object, columns: Callable[[], Iterator[tuple[str, Any]]]) -> Any:
-        if self._dataset.is_draft:  # each step of an edit would leave a file behind
+    def _visible_columns(self) -> Columns:
+        columns = {}
+        for name, kind in self._info.columns.items():
+            since = self._info.columns_since.get(name)
+            was_reverted = since is not None and not self._dataset.manifest.is_written_after(since - 1)
+            if name not in self._overlay.hidden_columns and not was_reverted:
+                columns[name] = kind
+        for name, edit in self._overlay.columns.items():
+            columns[name] = edit.columns[name]
+            stored_kind = self._info.columns.get(name)
+            if stored_kind != columns[name] and _has_appended_values(self._dataset, name, edit):
+                columns[name] = common_type(columns[name], stored_kind)
+        return columns
+
+    def _cached(self, what: str, content: object, make: Callable[[], Iterator[tuple[str, Any]]]) -> Any:
+        dataset = self._dataset
+
+        def columns() -> Iterator[tuple[str, Any]]:
+            self._fetch_together()
+            return make()
+
+        if dataset.is_draft:  # each step of an edit would leave a file behind
             return pa.table(dict(columns()))
-        return cached_columns((self._key, what), self._info.samples, self._dataset.cache_dir, columns)
+        purpose = (dataset.store.url, self._split, self._keeps_all_rows, what)
+        return cached_columns(purpose, (self._key, content), self._info.samples, dataset.cache_dir, columns)
+
+    def _fetch_together(self) -> None:
+        """From a store, get all the files that the view may need at once. After many edits there are many."""
+        dataset = self._dataset
+        if self._has_fetched or not dataset.store.remote:
+            return
+        self._has_fetched = True
+        added = [edit for edits in self._overlay.tensors.values() for edit in edits]
+        edits = [self._overlay.placement, *self._overlay.columns.values(), *added]
+        loads: list[Callable[[], object]] = [partial(dataset.edit_file, edit) for edit in edits if edit]
+        loads += [partial(dataset.written_table, name) for name in {*self._sources, *(edit.table for edit in added)}]
+        dataset.store.side_by_side(_try, loads)
 
     def _is_hidden(self, column: str) -> bool:
         part, has_name, name = column.partition(":")
@@ -152,23 +203,30 @@ class SplitView:
         positions = [file.positions(name, written_rows[sources == n]) for n, name in enumerate(self._sources)]
         return take_or_null(file.column(column), np.concatenate(positions))
 
-    def _added_column(self, placed: Table, name: str, edit: Edit) -> Any:
+    def _added_column(self, placed: Table, name: str, kind: Type) -> Any:
+        """The edit's values for the clips that it met, and their own for those that were appended later."""
+        edit = self._overlay.columns[name]
+
         def columns() -> Iterator[tuple[str, Any]]:
-            values = self._values_in(edit, f"meta:{name}", placed)
-            if values.type != arrow_type(edit.columns[name]):
-                values = values.cast(arrow_type(edit.columns[name]))
+            added_kind = edit.columns[name]
+            values = self._values_in(edit, f"meta:{name}", placed).cast(arrow_type(added_kind))
+            values = as_type(values, added_kind, kind)
+            if name in placed.info.columns:
+                values = _with_appended_values(values, kind, placed, name, edit.revision)
             if not placed.has_whole_clips:
                 values = values.take(np.arange(len(placed)).repeat(np.diff(placed.first)))
             yield name, values
 
-        return self._cached((name, edit.file), columns).column(0).chunk(0)
+        return self._cached(f"column {name}", (edit.file, kind), columns).column(0).chunk(0)
 
     def _holder(self, placed: Table, tensor: str, edits: list[Edit]) -> Table:
         infos = [self._dataset.manifest.tables[edit.table] for edit in edits]
         is_also_stored = tensor in placed.tensors
-        shards = [shard for info in infos for shard in info.shards]
+        is_replaced = tensor in self._overlay.hidden_tensors
+        # Of several places that have a clip's tensor, the first counts.
+        own_place = len(edits) if is_replaced else 0
         if is_also_stored:
-            shards = [*self._info.shards, *shards]
+            infos.insert(own_place, self._info)
 
         def columns() -> Iterator[tuple[str, Any]]:
             tables = [self._dataset.written_table(edit.table) for edit in edits]
@@ -177,14 +235,35 @@ class SplitView:
                 if rows.max() >= len(table):
                     raise self._dataset.edit_file(edit).damage()
             if is_also_stored:
-                tables = [placed, *tables]
-                candidates = [np.arange(len(placed)), *candidates]
+                own_rows = np.arange(len(placed))
+                if is_replaced:  # in the clips that were there, and not in those that were appended since
+                    own_rows[placed.revisions() < edits[0].revision] = NOTHING
+                tables.insert(own_place, placed)
+                candidates.insert(own_place, own_rows)
             picks = Picks(tables, *_first_that_has(tensor, tables, candidates))
             yield from picks.columns([tensor], [name for name in SAMPLE_COLUMNS if name != "clip"], keep_empty=True)
             yield "clip", placed.array("clip").take(placed.first[:-1].repeat(picks.counts))
 
-        key = (tensor, is_also_stored, [edit.file for edit in edits], [info.index for info in infos])
-        return Table(self._split, TableInfo(shards=tuple(shards)), self._cached(key, columns))
+        content = (is_replaced, [edit.file for edit in edits], [info.index for info in infos])
+        shards = tuple(shard for info in infos for shard in info.shards)
+        return Table(self._split, TableInfo(shards=shards), self._cached(f"tensor {tensor}", content, columns))
+
+
+def _try(load: Callable[[], object]) -> None:
+    with suppress(DataError):  # it is raised if that file is used
+        load()
+
+
+def _with_appended_values(values: Any, kind: Type, placed: Table, name: str, revision: int) -> Any:
+    """`values`, which has one for each row, with what the tars have for the clips written after `revision`."""
+    later_rows = np.flatnonzero(placed.revisions() > revision)
+    own = placed.column(name, later_rows)
+    stored_kind = placed.info.columns[name]
+    if own.null_count == len(own) or common_type(kind, stored_kind) != kind:  # then they were all reverted
+        return values
+    positions = np.arange(len(placed))
+    positions[later_rows] = len(placed) + np.arange(len(later_rows))
+    return pa.concat_arrays([values, as_type(own, stored_kind, kind)]).take(positions)
 
 
 def _first_that_has(tensor: str, tables: list[Table], candidates: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from wds_tools.dataset.table import CLIP_COLUMNS, Table
@@ -84,8 +85,18 @@ def _text_as_numbers(name: str, column: Any) -> Any:
     return pa.array(numbers, pa.float64() if all(number is None for number in numbers) else None)
 
 
+def _text_as_truths(name: str, column: Any) -> Any:
+    """A CSV spells true and false as text."""
+    try:
+        return pc.if_else(pc.equal(column, ""), None, column).cast(pa.bool_())
+    except pa.ArrowInvalid:
+        raise ValueError(f"{name} has other text than true and false, so give the value as text too") from None
+
+
 def _comparable(name: str, column: Any, operator: str, value: Any) -> tuple[Any, str, Any]:
     """The condition with its two sides of one kind, where one has numbers and the other has them as text."""
+    if value is None and operator in ("=", "==", "!="):
+        return column.is_null(), operator, True
     is_set = operator in ("in", "not in")
     values = list(value) if is_set else [value]
     if (pa.types.is_temporal(column.type) or column.type == pa.bool_()) and all(type(each) is str for each in values):
@@ -94,6 +105,8 @@ def _comparable(name: str, column: Any, operator: str, value: Any) -> tuple[Any,
     is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
     if is_text and values and all(map(_is_number, values)):
         column = _text_as_numbers(name, column)
+    if is_text and values and all(type(each) is bool for each in values):
+        column = _text_as_truths(name, column)
     if not pa.types.is_integer(column.type) and not pa.types.is_floating(column.type):
         return column, operator, values if is_set else value
     numbers = list(map(_as_number, values))
@@ -129,8 +142,11 @@ def _unquoted(value: Any) -> Any:
     return value
 
 
-def select_clips(table: Table, where: Sequence[Any] | None, *, null_is_not_in: bool = True) -> np.ndarray:
-    """The rows of the split that `where` keeps. Null matches no comparison, but as in Parquet it passes `not in`."""
+def select_clips(table: Table, where: Sequence[Any] | None) -> np.ndarray:
+    """The rows of the split that `where` keeps.
+
+    Null matches no comparison, but as in Parquet it passes `not in`. `== None` and `!= None` ask for it.
+    """
     rows = np.arange(len(table), dtype=table.first.dtype)
     if not where:
         return rows
@@ -145,9 +161,6 @@ def select_clips(table: Table, where: Sequence[Any] | None, *, null_is_not_in: b
                     value = list(map(_unquoted, value)) if operator in ("in", "not in") else _unquoted(value)
                 columns[alias], operator, value = _comparable(name, _column(table, name), operator, value)
                 alternative.append((alias, operator, value))
-                if operator == "not in" and not null_is_not_in:
-                    columns[f"has {alias}"] = columns[alias].is_valid()
-                    alternative.append((f"has {alias}", "==", True))
             alternatives.append(alternative)
         kept = pa.table(columns).filter(pq.filters_to_expression(alternatives))
         return np.array(kept["row"])

@@ -11,14 +11,16 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from wds_tools.dataset.cells import repeated_values
 from wds_tools.errors import DataError, attempt
-from wds_tools.format.files import CARD, StoredFile, index_path
+from wds_tools.format.files import CARD, StoredFile, index_path, table_order
 from wds_tools.format.index import samples_to_arrow, tensor_names
 from wds_tools.format.manifest import ADOPTED, Adoption, Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, arrow_type, conform
 from wds_tools.format.timing import parse_time_rules
 from wds_tools.processes import map_shards
 from wds_tools.sources.sidecars import check_timed_names
+from wds_tools.sources.split_names import splits_of_folders
 from wds_tools.storage import Files, Store, scheme_of
 from wds_tools.storage.base import redact
 from wds_tools.units import some
@@ -54,7 +56,8 @@ def adopt(
     _check_locations(locations, places)
     options = adoption.as_options() if adoption else {}
     job = f"index {xxhash.xxh3_64_hexdigest(ascii([*places, *options.values()]).encode())}"
-    paths = [CARD, index_path("train", 1)]
+    splits = _splits_of(places)
+    paths = [CARD, *(index_path(split, 1) for split in set(splits))]
     with Transaction(store) as transaction:
         there = transaction.sound_base
         is_among_tars = any(place.startswith(f"{store.url}/") for place in places)
@@ -75,14 +78,39 @@ def adopt(
         columns = _add_columns(tars, adoption, progress) if adoption else {}
 
         transaction.begin(job, paths, replaces=True)
-        planned = Manifest(layout=ADOPTED, options=options, tables={"train": TableInfo(columns=columns)})
-        receipts = [Receipt(shards=[tar.file], rows=tar.rows) for tar in tars]
-        manifest = commit_receipts(transaction, planned, {"train": receipts})
+        in_splits = sorted(zip(splits, tars, strict=True), key=lambda each: table_order(each[0]))
+        receipts: dict[str, list[Receipt]] = {}
+        for (split, tar), rows in zip(in_splits, with_unique_keys([tar.rows for _, tar in in_splits]), strict=True):
+            receipts.setdefault(split, []).append(Receipt(shards=[tar.file], rows=rows))
+        planned = Manifest(layout=ADOPTED, options=options, tables=dict.fromkeys(receipts, TableInfo(columns=columns)))
+        manifest = commit_receipts(transaction, planned, receipts)
+
     notes = _warnings(tars, survey)
     if adoption:
         notes.insert(0, f"Columns: {some(list(columns), 12) or 'none'}.")
         notes.insert(1, f"Tensors and members: {some(_names_in(tars), 12)}.")
     return summarize(store, manifest, notes=notes)
+
+
+def _splits_of(places: list[str]) -> list[str]:
+    """By their folders and names, below the folder that they all share."""
+    paths = [place.split("/") for place in places]
+    shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+    names = [[*path[shared:-1], path[-1].removesuffix(".tar")] for path in paths]
+    return [split or "train" for split in splits_of_folders(names)]
+
+
+def with_unique_keys(rows_of_tars: Sequence[Any]) -> list[Any]:
+    """A key that several tars have gains `@` and its tar's number. The clip's id stays what the tar calls it."""
+    repeated = repeated_values(pa.chunked_array([each for rows in rows_of_tars for each in rows["key"].chunks]))
+    if not len(repeated):
+        return list(rows_of_tars)
+    are_repeated = set(repeated.to_pylist())
+    renamed = []
+    for number, rows in enumerate(rows_of_tars):
+        keys = [f"{key}@{number}" if key in are_repeated else key for key in rows["key"].to_pylist()]
+        renamed.append(rows.set_column(rows.schema.get_field_index("key"), "key", pa.array(keys, pa.large_string())))
+    return renamed
 
 
 def _check_locations(locations: list[str], places: list[str]) -> None:

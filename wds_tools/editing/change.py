@@ -6,9 +6,9 @@ from typing import Any
 
 import xxhash
 
+from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.editing.columns import add_columns
-from wds_tools.editing.draft import Draft
 from wds_tools.editing.dropping import drop_listed, drop_where, hide, revert
 from wds_tools.editing.splitting import split_train
 from wds_tools.editing.storing import store_draft

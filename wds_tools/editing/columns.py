@@ -8,13 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wds_tools.dataset.cells import repeated_values
+from wds_tools.dataset.draft import Draft
+from wds_tools.dataset.groups import Groups, count_moved, labels_of_clips, moves_out_of_train, stored_column
 from wds_tools.dataset.table import CLIP_COLUMNS
-from wds_tools.editing.draft import Draft
 from wds_tools.editing.user_tables import UserTable, comparable_keys
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_COLUMNS
 from wds_tools.format.metadata import MAX_COLUMNS
 from wds_tools.units import counted, some
+
+_LAYOUTS_WITH_STEMS = ("musubi", "sd-scripts")
 
 
 def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
@@ -22,6 +25,8 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     stored = joining_column(draft, on, f"Rename that column of {table.name} to one of these, and pass it as --on.")
     keys = comparable_keys(table, stored.type)
     _refuse_repeats(table, on, keys)
+    if on == "stem" and draft.dataset.layout in _LAYOUTS_WITH_STEMS:
+        stored = _stems_to_join(draft, stored, keys, table)
     positions = pc.index_in(stored, value_set=keys, skip_nulls=True)
     is_matched = np.asarray(positions.is_valid())
     if not is_matched.any():
@@ -40,8 +45,51 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     if without_clip := len(table.keys) - np.count_nonzero(np.bincount(positions)):
         summary += f" Left out {counted(int(without_clip), 'row')} without a clip."
     values = {f"meta:{name}": column.take(positions) for name, (column, _) in table.columns.items()}
+    regrouped = [each for each in draft.dataset.manifest.groupings if stored_column(kinds, each)]
+    held_out = {grouping: _splits_of_whole_groups(draft, grouping) for grouping in regrouped}
     draft.add(ADD_COLUMNS, summary, rows=rows, values=values, columns=kinds)
+    for grouping, splits in held_out.items():
+        _keep_groups_whole(draft, grouping, splits)
     draft.lines += [*table.notes, *_stray_text_warnings(table)]
+
+
+def _stems_to_join(draft: Draft, stems: Any, keys: Any, table: UserTable) -> Any:
+    """Each clip's stem, or its `folder/stem` if the table has that. Stems are unique only within a folder."""
+    if stems.type != pa.large_string():
+        return stems
+    folders = pc.replace_substring_regex(joining_column(draft, "clip"), "[^/]+$", "")
+    paths = pc.binary_join_element_wise(folders, stems, pa.scalar("", pa.large_string()))
+    has_folders = pc.any(pc.match_substring(keys, "/")).as_py()
+    names = pc.if_else(pc.is_in(paths, keys), paths, stems) if has_folders else stems
+
+    matched = pa.table({"name": names, "path": paths}).filter(pc.is_in(names, keys, skip_nulls=True))
+    videos = matched.group_by(["name", "path"], use_threads=False).aggregate([])
+    if len(repeated := repeated_values(videos["name"])):
+        choices = videos["path"].filter(pc.equal(videos["name"], repeated[0])).to_pylist()
+        raise DataError(
+            f"{table.name}: the stem {repeated[0].as_py()!r:.200} is in several folders of the dataset "
+            f"({counted(len(repeated), 'stem')} in all). Write it with its folder, in a row for each that is meant: "
+            f"{some(choices, 4)}."
+        )
+    return names
+
+
+def _splits_of_whole_groups(draft: Draft, grouping: str) -> Any:
+    """For each clip, its split if it is held out with all of its group, and otherwise null."""
+    labels = labels_of_clips(draft, grouping)
+    splits = draft.splits_of_clips()
+    is_train = pc.equal(splits, "train")
+    is_trained_on = pc.is_in(labels, labels.filter(is_train), skip_nulls=True)
+    return pc.if_else(pc.or_(is_train, is_trained_on), None, splits)
+
+
+def _keep_groups_whole(draft: Draft, grouping: str, splits: Any) -> None:
+    """New values may put train clips into a group with clips that were held out, whose `splits` these are."""
+    labels = labels_of_clips(draft, grouping)
+    was_held_out = splits.is_valid()
+    groups = Groups.of(labels.filter(was_held_out), splits.filter(was_held_out))
+    if moves := moves_out_of_train(draft, groups.splits_for(labels)):
+        draft.place(f"Held out {counted(count_moved(moves), 'clip')} whose new {grouping} is held out.", moves)
 
 
 def _stray_text_warnings(table: UserTable) -> Iterator[str]:

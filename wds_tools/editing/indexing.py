@@ -6,10 +6,11 @@ from typing import Any
 
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.targets import open_target
-from wds_tools.editing.adopting import adopt
+from wds_tools.editing.adopting import adopt, with_unique_keys
 from wds_tools.errors import BeingReplacedError, LostClaimError
+from wds_tools.format.files import StoredFile, first_revision_in, index_path
 from wds_tools.format.index import join_rows, samples_to_arrow
-from wds_tools.format.manifest import Adoption
+from wds_tools.format.manifest import Adoption, TableInfo
 from wds_tools.format.timing import TimeOption, parse_time_rules, time_texts
 from wds_tools.processes import map_shards
 from wds_tools.sources.text import check_encoding
@@ -76,7 +77,15 @@ def _rows_of_shard(dataset: Dataset, job: tuple[str, int]) -> Any:
         refuse_errors(faults, "The index cannot be rebuilt from damaged shards")
     for sample in scan.samples:
         sample.shard = number
-    return samples_to_arrow(scan.samples, info.columns)
+    return samples_to_arrow(scan.samples, info.columns_at(shard.revision))
+
+
+def _write_again(
+    transaction: Transaction, info: TableInfo, rows: list[Any], path: str, first: int, last: int
+) -> StoredFile:
+    """The index file of the revisions from `first` to `last`. `rows` has those of each shard."""
+    parts = [own for own, shard in zip(rows, info.shards, strict=True) if first <= shard.revision <= last]
+    return write_index(transaction, path, last, join_rows(parts, info.columns_at(last)))
 
 
 def _rebuild(dataset: Dataset, progress: bool) -> Summary:
@@ -86,15 +95,19 @@ def _rebuild(dataset: Dataset, progress: bool) -> Summary:
         if transaction.base != manifest:
             raise LostClaimError(f"Another writer has changed {store.url} meanwhile. Run this again.")
         rows = dict(zip(jobs, map_shards("index", partial(_rows_of_shard, dataset), jobs, progress), strict=True))
+        if adopted := [job for job in jobs if manifest.holds_foreign_tars(job[0])]:
+            rows |= zip(adopted, with_unique_keys([rows[job] for job in adopted]), strict=True)
         transaction.begin("index", replaces=True)
         tables = {}
         for name, info in manifest.tables.items():
-            files = []
-            for revision in sorted({shard.revision for shard in info.shards}):
-                parts = [rows[name, number] for number, shard in enumerate(info.shards) if shard.revision == revision]
-                files.append(write_index(transaction, name, revision, join_rows(parts, info.columns)))
-            tables[name] = replace(info, index=tuple(files))
-        moves = {transaction.files.place(file.path): file.path for info in tables.values() for file in info.index}
+            own_rows = [rows[name, number] for number in range(len(info.shards))]
+            write = partial(_write_again, transaction, info, own_rows)
+            revisions = sorted({shard.revision for shard in info.shards})
+            files = tuple(write(index_path(name, revision), revision, revision) for revision in revisions)
+            joined = tuple(write(file.path, first_revision_in(file.path), file.revision) for file in info.joined_index)
+            tables[name] = replace(info, index=files, joined_index=joined)
+        written = [file.path for info in tables.values() for file in (*info.index, *info.joined_index)]
+        moves = {transaction.files.place(path): path for path in written}
         manifest = replace(manifest, tables=tables)
         transaction.commit(manifest, None, moves)
     return summarize(store, manifest, notes=["The index was rebuilt from the shards."])

@@ -2,15 +2,18 @@
 
 import numbers
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from wds_tools.dataset.draft import Draft
+from wds_tools.dataset.groups import Groups, group_values, has_grouping, labels_of_clips
 from wds_tools.editing.columns import joining_column
-from wds_tools.editing.draft import Draft
 from wds_tools.errors import DataError
+from wds_tools.format.edits import BY_CLIP_PATH, BY_ID, default_grouping
 from wds_tools.format.files import check_table_name, family
 from wds_tools.units import counted, require_integer
 
@@ -19,30 +22,57 @@ _STAYS = -1  # in train
 
 def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | None, seed: int) -> None:
     _check(fractions, seed)
-    now = pa.concat_arrays([split.now.take(split.rows) for split in draft.splits])
+    grouping = group_by or _usual_grouping(draft)
+    is_grouped = bool(group_by) or grouping != BY_ID
+    shown = "the video in clip_path" if grouping == BY_CLIP_PATH else grouping
+    now = draft.splits_of_clips()
     is_train = np.asarray(pc.equal(now, "train"))
-    values = joining_column(draft, group_by or "clip").filter(is_train)
+    values = _groups_of_clips(draft, grouping).filter(is_train)
     if values.null_count:
         raise DataError(
-            f"{group_by} is null in {counted(values.null_count, 'clip')} of train, so they belong to no group. "
+            f"{shown} is null in {counted(values.null_count, 'clip')} of train, so they belong to no group. "
             "Give them a value with shardify add --replace, or drop them."
         )
     groups = values.dictionary_encode()
-    split_of_group = _choose_groups(groups.dictionary.to_pylist(), fractions, seed, "group" if group_by else "clip")
+    split_of_group = _choose_groups(groups.dictionary.to_pylist(), fractions, seed, "group" if is_grouped else "clip")
     split_of_clip = np.full(len(now), _STAYS)
     split_of_clip[is_train] = split_of_group[groups.indices]
 
     parts = []
     for number, name in enumerate(fractions):
         moved = counted(int(np.count_nonzero(split_of_clip == number)), "clip")
-        if group_by:
-            moved += f" in {counted(int(np.count_nonzero(split_of_group == number)), 'group')} of {group_by}"
+        if is_grouped:
+            moved += f" in {counted(int(np.count_nonzero(split_of_group == number)), 'group')} of {shown}"
         parts.append(f"{moved} to {name}")
     rows: dict[str, dict[str | None, np.ndarray]] = {}
     for split, own in draft.by_written_split(split_of_clip):
         rows[split.name] = {name: split.rows[own == number] for number, name in enumerate(fractions)}
-    draft.place(f"Moved {' and '.join(parts)}, from train, with seed {seed}.", rows)
+    draft.place(f"Moved {' and '.join(parts)}, from train, with seed {seed}.", rows, grouping)
+    if is_grouped and (astride := _count_astride(draft, grouping)):
+        draft.lines.append(
+            f"Warning: {counted(astride, 'group')} had clips outside train already, and still has some in it."
+        )
     draft.lines.append("Other readers still see those clips under train, until you run shardify repack.")
+
+
+def _usual_grouping(draft: Draft) -> str:
+    """That of the last split, so that a second one does not cut through its groups; or else the layout's."""
+    manifest = draft.dataset.manifest
+    earlier = [*manifest.group_by, *(edit.group_by for edit in manifest.overlay.splittings)]
+    usable = [each for each in earlier if each != BY_ID and has_grouping(draft.splits[0].table, each)]
+    return usable[-1] if usable else default_grouping(manifest.layout, draft.columns)
+
+
+def _groups_of_clips(draft: Draft, grouping: str) -> Any:
+    if grouping != BY_CLIP_PATH:
+        return joining_column(draft, grouping)
+    return pa.concat_arrays([group_values(split.table, grouping).take(split.rows) for split in draft.splits])
+
+
+def _count_astride(draft: Draft, grouping: str) -> int:
+    labels = labels_of_clips(draft, grouping)
+    groups = Groups.of(labels, draft.splits_of_clips())
+    return len(labels.drop_null().unique()) - len(groups.held_out.unique()) - len(groups.in_train)
 
 
 def _choose_groups(groups: list[object], fractions: Mapping[str, float], seed: int, noun: str) -> np.ndarray:
@@ -55,7 +85,10 @@ def _choose_groups(groups: list[object], fractions: Mapping[str, float], seed: i
         count = round(fraction * len(groups))
         if not count or taken + count >= len(groups):
             result = "leave train empty" if count else "move nothing"
-            raise ValueError(f"{name}={fraction} would {result}, as train has {counted(len(groups), noun)}.")
+            raise ValueError(
+                f"{name}={fraction} would {result}, as train has {counted(len(groups), noun)}. "
+                "Choose another fraction, or another --group-by."
+            )
         split_of_group[in_turn[taken : taken + count]] = number
         taken += count
     return split_of_group

@@ -1,7 +1,7 @@
 """Committing a draft. An edit holds no claim while its block runs, so it commits only if nobody came between."""
 
+from wds_tools.dataset.draft import Draft, ShardCopy
 from wds_tools.editing.copying import copy_file, has_file
-from wds_tools.editing.draft import Draft, ShardCopy
 from wds_tools.errors import DataError, LostClaimError, StoreError
 from wds_tools.processes import map_threads, progress_bar
 from wds_tools.writing.assembly import next_card

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wds_tools.dataset.cells import repeated_values
+from wds_tools.dataset.draft import Draft, ShardCopy, WrittenSplit
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.picks import Picks
 from wds_tools.dataset.table import Table
-from wds_tools.editing.draft import Draft, ShardCopy, WrittenSplit
 from wds_tools.editing.dropping import check_main_tensors
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_TENSORS, HIDE
@@ -98,6 +98,8 @@ def _check_usable(dataset: Dataset, source: Dataset, other: Draft) -> None:
         raise ValueError("Tensors can be added to adopted tars only if shardify index was given --columns.")
     if source.manifest.overlay.tensors:
         raise ValueError(f"{url} has added tensors itself. Run shardify repack on it, and add the result.")
+    if source.manifest.tables[source.manifest.written_splits[0]].columns_since:
+        raise ValueError(f"An append has brought new columns to {url}. Run shardify repack on it, and add the result.")
     if not other.tensors:
         raise DataError(f"{url} has no tensor in its clips. To add metadata, use --columns.")
     for table in (split.table for split in other.splits):

@@ -44,6 +44,16 @@ class UserTable:
 
 
 def load_table(data: Any, on: str, encoding: str | None, options: StorageOptions) -> UserTable:
+    try:
+        return _load_table(data, on, encoding, options)
+    except NoHeaderError as error:
+        raise DataError(
+            f"{error} Call the column that says which clips a row is for as the dataset does, and pass that name as "
+            "--on if it is not clip. shardify inspect lists the dataset's columns."
+        ) from None
+
+
+def _load_table(data: Any, on: str, encoding: str | None, options: StorageOptions) -> UserTable:
     if isinstance(data, str | os.PathLike):
         return _load_file(data, on, encoding, options, may_be_list=False)
     if isinstance(data, Mapping):
@@ -57,7 +67,10 @@ def load_table(data: Any, on: str, encoding: str | None, options: StorageOptions
 def load_clip_ids(clips: Any, encoding: str | None, options: StorageOptions) -> UserTable:
     """A path is a file with an id on each line, or a table with a `clip` column."""
     if isinstance(clips, str | os.PathLike):
-        return _load_file(clips, "clip", encoding, options, may_be_list=True)
+        try:
+            return _load_file(clips, "clip", encoding, options, may_be_list=True)
+        except NoHeaderError as error:
+            raise DataError(f"{error} Call the column of ids clip, or save one id on each line.") from None
     if isinstance(clips, pa.Array | pa.ChunkedArray):
         return _typed("The list", {"clip": clips}, "clip")
     ids = clips.tolist() if hasattr(clips, "tolist") else clips
@@ -82,14 +95,7 @@ def _load_file(
         return _from_json(text, name, on, reader)
     if may_be_list and not CsvFile.has_header(text, [on]):
         return _typed(name, {on: _lines(text)}, on, notes=reader.notes())
-    try:
-        file = CsvFile(text, name, [on])
-    except NoHeaderError as error:
-        raise DataError(
-            f"{error} Call the column that says which clips a row is for as the dataset does, and pass that name as "
-            "--on if it is not clip. shardify inspect lists the dataset's columns."
-        ) from None
-    return _from_csv(file, on, reader.notes())
+    return _from_csv(CsvFile(text, name, [on]), on, reader.notes())
 
 
 def _read_arrow(location: str, options: StorageOptions) -> Any:
@@ -115,7 +121,8 @@ def _arrow_columns(name: str, table: Any, only: str | None = None) -> dict[str, 
     if len(set(table.column_names)) < len(table.column_names):
         raise DataError(f"{name} has two columns of one name: {some(table.column_names)}. Rename one.")
     titles = [title for title in table.column_names if not title.startswith("__index_level_")]  # pandas adds these
-    return {title: table[title] for title in titles if only is None or column_name(title) == only}
+    wanted = [title for title in titles if column_name(title) == only]
+    return {title: table[title] for title in wanted or titles}
 
 
 def _lines(text: str) -> list[str]:
@@ -140,10 +147,11 @@ def _from_json(text: str, name: str, on: str, reader: TextReader) -> UserTable:
 
 def _from_csv(file: CsvFile, on: str, notes: list[str]) -> UserTable:
     cells, lines = file.columns()
+    notation = file.notation
     columns = {}
     for title, texts in cells.items():
         texts = pc.if_else(pc.equal(texts, ""), None, texts)
-        numbers = None if column_name(title) == column_name(on) else number_array(texts, file.has_decimal_commas)
+        numbers = None if column_name(title) == column_name(on) else number_array(texts, notation)
         columns[title] = texts if numbers is None else numbers
     return _typed(file.name, columns, on, origin=lambda row: f"line {lines[row]}", notes=notes)
 
@@ -151,7 +159,7 @@ def _from_csv(file: CsvFile, on: str, notes: list[str]) -> UserTable:
 def _typed(name: str, columns: Mapping[str, Any], on: str, **about: Any) -> UserTable:
     namesakes = [on] if on in columns else [title for title in columns if column_name(title) == column_name(on)]
     if not namesakes:
-        raise DataError(f"{name} has no column {on!r}, only: {some(list(columns)) or 'none'}. Name it so, or use --on.")
+        raise NoHeaderError(f"{name} has no column {on!r}, only: {some(list(columns)) or 'none'}.")
     typed = {}
     for title, values in columns.items():
         result = attempt(f"{name}, column {title}", _typed_column, values)
@@ -217,7 +225,7 @@ def comparable_keys(table: UserTable, kind: Any) -> Any:
     """The keys in the type of the dataset's column: a CSV has only text, and JSON may have 7 for the id "7"."""
     keys = table.keys
     is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    if is_numeric and keys.type == pa.large_string() and (numbers := number_array(keys, False)) is not None:
+    if is_numeric and keys.type == pa.large_string() and (numbers := number_array(keys)) is not None:
         keys = numbers
     try:
         return keys.cast(kind)

@@ -38,6 +38,14 @@ def index_path(table: str, revision: int) -> str:
     return f"index/{table.replace('/', '-')}{suffix}.parquet"
 
 
+def joined_index_path(table: str, first: int, last: int) -> str:
+    return f"index/{table.replace('/', '-')}-{first}-{last}.parquet"
+
+
+def first_revision_in(joined_path: str) -> int:
+    return int(joined_path.rsplit("-", 2)[1])
+
+
 def edit_path(number: int) -> str:
     return f"edits/{number:06d}.parquet"
 

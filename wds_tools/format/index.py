@@ -118,7 +118,9 @@ def joined_schema(schemas: Iterable[Any], columns: Columns) -> Any:
 
 
 def as_field(values: Any, field: Any, count: int) -> Any:
-    """A piece's column in the joined schema's type. `values` is None if the piece lacks that tensor."""
+    """A piece's column in the joined schema's type. `values` is None if the piece lacks that tensor or column."""
+    if values is None and field.name.startswith("meta:"):
+        return pa.nulls(count, field.type)
     if values is None:
         return pa.repeat("" if is_repetitive(field.name) else 0, count).cast(field.type)
     if values.type != field.type and pa.types.is_nested(values.type):  # Arrow miscasts lists of nulls

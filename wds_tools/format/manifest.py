@@ -7,11 +7,11 @@ from typing import Any
 
 import xxhash
 
-from wds_tools.format.edits import Edit, Overlay
-from wds_tools.format.files import ADDED, StoredFile, family, table_order
+from wds_tools.format.edits import BY_ID, Edit, Overlay
+from wds_tools.format.files import ADDED, StoredFile, family, first_revision_in, table_order
 from wds_tools.format.metadata import Columns
 
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 ADOPTED = "adopted"
 CUSTOM = "custom"
 DEFAULT_SHARD_SIZE = 512_000_000
@@ -26,7 +26,9 @@ class TableInfo:
     references: dict[str, str] = field(default_factory=dict)  # column -> the shared table whose rows it numbers
     shards: tuple[StoredFile, ...] = ()  # in the source's order
     index: tuple[StoredFile, ...] = ()
+    joined_index: tuple[StoredFile, ...] = ()  # each repeats the rows of a run of small index files
     numbered_by_id: tuple[int, ...] = ()  # revisions whose shared rows several ranks wrote, and so not in order
+    columns_since: dict[str, int] = field(default_factory=dict)  # for each column that an append brought, its revision
 
     @property
     def samples(self) -> int:
@@ -36,11 +38,28 @@ class TableInfo:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    def fewest_index_files(self) -> list[StoredFile]:
+        """The whole index, with each joined file in place of those that it repeats."""
+        files = list(self.index)
+        for joined in self.joined_index:
+            first = first_revision_in(joined.path)
+            files = [file for file in files if not first <= file.revision <= joined.revision] + [joined]
+        return sorted(files, key=lambda file: file.revision)
+
+    def columns_at(self, revision: int) -> Columns:
+        """Those that the shards and the index file of this revision have."""
+        return {name: kind for name, kind in self.columns.items() if self.columns_since.get(name, 0) <= revision}
+
     def at(self, revision: int) -> "TableInfo":
+        columns = self.columns_at(revision)
         return replace(
             self,
+            columns=columns,
+            references={name: table for name, table in self.references.items() if name in columns},
+            columns_since={name: since for name, since in self.columns_since.items() if name in columns},
             shards=tuple(shard for shard in self.shards if shard.revision <= revision),
             index=tuple(file for file in self.index if file.revision <= revision),
+            joined_index=tuple(file for file in self.joined_index if file.revision <= revision),
             numbered_by_id=tuple(each for each in self.numbered_by_id if each <= revision),
         )
 
@@ -64,6 +83,7 @@ class Manifest:
     revision: int = 1
     tables: dict[str, TableInfo] = field(default_factory=dict)
     edits: tuple[Edit, ...] = ()
+    group_by: tuple[str, ...] = ()  # what the splits of the datasets that were repacked into this one went by
 
     @cached_property
     def overlay(self) -> Overlay:
@@ -72,8 +92,20 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest that can describe it, so that earlier releases go on reading what uses nothing new."""
+        if any(table.columns_since for table in self.tables.values()):
+            return 3
         has_gaps = any(table.numbered_by_id for table in self.tables.values())
         return 2 if self.edits or has_gaps or self.adoption else 1
+
+    @property
+    def groupings(self) -> list[str]:
+        """The columns whose groups a split has held out whole."""
+        return list(dict.fromkeys([*self.group_by, *(edit.group_by for edit in self.overlay.splittings)]))
+
+    def is_written_after(self, revision: int) -> bool:
+        """Whether clips were appended after this revision, and not taken back by a revert."""
+        written = {shard.revision for split in self.written_splits for shard in self.tables[split].shards}
+        return max(written - self.overlay.undone, default=0) > revision
 
     @property
     def adoption(self) -> Adoption | None:
@@ -108,7 +140,7 @@ class Manifest:
     def fingerprint(self) -> str:
         parts: dict[str, Any] = {name: [each.checksum for each in info.shards] for name, info in self.tables.items()}
         if self.edits:
-            parts["/edits"] = list(map(_edit_json, self.edits))
+            parts["/edits"] = [_edit_json(replace(edit, group_by="")) for edit in self.edits]
         if self.layout == ADOPTED and self.options:
             parts["/options"] = self.options
         if numbered := {name: info.numbered_by_id for name, info in self.tables.items() if info.numbered_by_id}:
@@ -122,7 +154,7 @@ class Manifest:
         """Shards, indexes and edits inside the dataset's folder. Adopted tars belong to someone else."""
         own_tables = [info for name, info in self.tables.items() if not self.holds_foreign_tars(name)]
         files = [shard for info in own_tables for shard in info.shards]
-        files += [file for info in self.tables.values() for file in info.index]
+        files += [file for info in self.tables.values() for file in (*info.index, *info.joined_index)]
         return files + [edit.file for edit in self.edits if edit.file]
 
     def at(self, revision: int) -> "Manifest":
@@ -138,8 +170,11 @@ class Manifest:
         document |= asdict(replace(self, edits=()))
         del document["edits"]
         for table in document["tables"].values():  # type: ignore[attr-defined]
-            if not table["numbered_by_id"]:
-                del table["numbered_by_id"]
+            for name in ("joined_index", "numbered_by_id", "columns_since"):
+                if not table[name]:
+                    del table[name]
+        if not self.group_by:
+            del document["group_by"]
         if self.edits:
             document["edits"] = list(map(_edit_json, self.edits))
         train = self.tables.get("train", TableInfo()).shards
@@ -152,4 +187,6 @@ class Manifest:
 
 def _edit_json(edit: Edit) -> dict[str, Any]:
     fields = {name: value for name, value in vars(edit).items() if value}
+    if edit.group_by == BY_ID:  # which its summary says as well
+        del fields["group_by"]
     return fields | {"file": vars(edit.file)} if edit.file else fields

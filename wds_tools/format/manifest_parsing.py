@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from wds_tools.errors import BeingReplacedError, DataError
@@ -15,12 +16,16 @@ from wds_tools.format.files import (
     edit_path,
     family,
     index_path,
+    joined_index_path,
     shard_path,
 )
 from wds_tools.format.manifest import ADOPTED, NEWEST_VERSION, SWAP_NOTICE, Manifest, TableInfo
 from wds_tools.format.metadata import is_type
 
 _MAX_REVISIONS = 1_000_000
+_SPLIT_SUMMARY = re.compile(
+    r"Moved [\d,]+ clips?(?: in [\d,]+ groups? of (.+?))? to \w+(?: and [\d,]+ clip|, from train)"
+)
 
 
 def parse_manifest(data: bytes, name: str) -> Manifest:
@@ -63,8 +68,16 @@ def manifest_from_json(document: Any, name: str) -> Manifest:
         options = _get(document, "options", dict)
         listed = _get(document, "edits", list) if "edits" in document else []
         edits = tuple(_edit(each, number, tables, revision) for number, each in enumerate(listed, 1))
+        group_by = tuple(_get(document, "group_by", list)) if "group_by" in document else ()
+        _need(all(isinstance(column, str) for column in group_by), "group_by")
         manifest = Manifest(
-            layout=layout, options=options, inputs=inputs, revision=revision, tables=tables, edits=edits
+            layout=layout,
+            options=options,
+            inputs=inputs,
+            revision=revision,
+            tables=tables,
+            edits=tuple(_with_grouping(edit, layout, tables) for edit in edits),
+            group_by=group_by,
         )
         _need(document.get("fingerprint") == manifest.fingerprint, "the fingerprint or a shard's checksum")
         _need(version == manifest.format_version, "format_version")
@@ -96,13 +109,29 @@ def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
     # Only the format's own names pass, so no path can lead out of the dataset or to a user's other files.
     for file in index:
         _need(file.path == index_path(name, file.revision), f"the index path {file.path!r}")
+    listed = _get(document, "joined_index", list) if "joined_index" in document else []
+    joined = tuple(_file(each, revision) for each in listed)
+    for file in joined:
+        paths = (joined_index_path(name, each.revision, file.revision) for each in index)
+        _need(file.path in paths, f"the index path {file.path!r}")
     if layout != ADOPTED or name.startswith(ADDED):
         expected = {shard_path(name, number) for number in range(len(shards))}
         _need({shard.path for shard in shards} == expected, f"a shard path of {name}, which must stay inside it,")
     numbered = tuple(_get(document, "numbered_by_id", list)) if "numbered_by_id" in document else ()
     _need(all(type(each) is int and name.startswith(SHARED) for each in numbered), f"numbered_by_id of {name}")
-    table = TableInfo(columns=columns, references=references, shards=shards, index=index, numbered_by_id=numbered)
-    _need(table.samples == sum(file.samples for file in index), f"a sample count of {name}")
+    since = _get(document, "columns_since", dict) if "columns_since" in document else {}
+    _need(all(type(each) is int for each in since.values()), f"columns_since of {name}")
+    table = TableInfo(
+        columns=columns,
+        references=references,
+        shards=shards,
+        index=index,
+        joined_index=joined,
+        numbered_by_id=numbered,
+        columns_since=since,
+    )
+    for files in (index, table.fewest_index_files()):
+        _need(table.samples == sum(file.samples for file in files), f"a sample count of {name}")
     return table
 
 
@@ -118,11 +147,12 @@ def _file(document: Any, newest: int) -> StoredFile:
 
 def _edit(document: Any, number: int, tables: dict[str, TableInfo], newest: int) -> Edit:
     _need(isinstance(document, dict), "an edit")
-    document = {"splits": {}, "columns": {}, "tensors": [], "table": "", "to": 0} | document
+    document = {"splits": {}, "columns": {}, "tensors": [], "table": "", "to": 0, "group_by": ""} | document
     types = {"revision": int, "kind": str, "summary": str, "splits": dict, "columns": dict, "table": str, "to": int}
     edit = Edit(
         file=_file(document["file"], newest) if "file" in document else None,
         tensors=tuple(_get(document, "tensors", list)),
+        group_by=_get(document, "group_by", str),
         **{name: _get(document, name, kind) for name, kind in types.items()},
     )
     needs_file = edit.kind in (kinds.PLACE, kinds.ADD_COLUMNS, kinds.ADD_TENSORS)
@@ -139,3 +169,12 @@ def _edit(document: Any, number: int, tables: dict[str, TableInfo], newest: int)
         holds.append(isinstance(sources, dict) and all(name in tables and not family(name) for name in sources))
     _need(all(holds), f"edit {number}")
     return edit
+
+
+def _with_grouping(edit: Edit, layout: str, tables: dict[str, TableInfo]) -> Edit:
+    """A split without the field `group_by` names its grouping in its summary, unless that was the default."""
+    said = _SPLIT_SUMMARY.match(edit.summary)
+    if edit.kind != kinds.PLACE or edit.group_by or not said:
+        return edit
+    columns = {column for name, info in tables.items() if not family(name) for column in info.columns}
+    return replace(edit, group_by=said[1] or kinds.default_grouping(layout, columns))

@@ -7,7 +7,7 @@ import base64
 import datetime as dt
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -164,6 +164,17 @@ class ColumnTypes:
     def add(self, meta: Mapping[str, Any]) -> None:
         self.merge({name: _type_of(value) for name, value in meta.items()})
 
+    def widen_new(self, stored: Columns, added: Columns) -> None:
+        """Give each column that is not `stored` room for the values that an edit has `added` under its name.
+
+        Its type in the tars can never change, so a first score of 4 must not keep out a later one of 4.5.
+        """
+        for name in (self._found.keys() & added.keys()) - stored.keys():
+            kind = _settle(self._found[name])
+            wider = common_type(kind, added[name])
+            if kind != "null" and wider not in (kind, "json"):
+                self.merge({name: wider})
+
     def state(self) -> Columns:
         """JSON values from which the constructor, or `merge`, goes on. They say more than `columns` does."""
         return dict(self._found)
@@ -188,14 +199,39 @@ def widens(old: Type, new: Type) -> bool:
 
 
 def check_appendable(stored: Columns, needed: Columns) -> None:
-    """Every sample's JSON has all of its table's columns, so an append can add none, and change none."""
+    """An append may bring new columns. It changes the type of none, as the stored samples' JSON stays as it is."""
     for name, kind in needed.items():
-        if name not in stored or not widens(stored[name], kind):
-            was = f"is {stored[name]} in the dataset's tars" if name in stored else "is not in the dataset's tars"
+        if name in stored and not widens(stored[name], kind):
             raise DataError(
-                f"The new clips cannot be appended: their metadata column {name} needs the type {kind}, but {was}. "
-                "Make the new clips' metadata match, or write them apart and merge the two with shardify repack."
+                f"The new clips cannot be appended: their metadata column {name} needs the type {kind}, but is "
+                f"{stored[name]} in the dataset's tars. Make the new clips' metadata match, or write them apart and "
+                "merge the two with shardify repack."
             )
+
+
+def common_type(one: Type, other: Type) -> Type:
+    """The type that holds the values of two columns. Whole numbers go together with fractions."""
+    if one == other:
+        return one
+    return _settle(_merge(_open_to_floats(one), _open_to_floats(other)))
+
+
+def _open_to_floats(kind: Type) -> Type:
+    if isinstance(kind, list):
+        return [_open_to_floats(kind[0])]
+    if isinstance(kind, dict):
+        return {name: _open_to_floats(each) for name, each in kind.items()}
+    return "small" if kind == "int" else kind
+
+
+def as_type(values: Any, kind: Type, wider: Type) -> Any:
+    """An Arrow array of the type `kind` as one of the type `wider`, which `common_type` gave."""
+    if kind == wider:
+        return values
+    if isinstance(wider, str) and wider != "json":
+        return values.cast(arrow_type(wider), safe=wider != "float")
+    conformed = [conform({"it": value}, {"it": wider})["it"] for value in values.to_pylist()]
+    return pa.array(conformed, arrow_type(wider))
 
 
 def is_type(kind: Type, depth: int = 0) -> bool:
@@ -294,3 +330,12 @@ def canonical(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return repr(int(value))
     return value.isoformat() if isinstance(value, dt.datetime) else repr(value)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """The value itself, or those in its nested lists. Nulls are left out."""
+    if isinstance(value, list):
+        for item in value:
+            yield from leaves_of(item)
+    elif value is not None:
+        yield value

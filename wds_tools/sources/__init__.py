@@ -105,8 +105,8 @@ def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     inputs = {}
     for name, each in options_of(type(source)).items():
         value = getattr(source, name)
-        if name == "encoding" and value is None:
-            continue  # so that datasets which do not use it keep their bytes
+        if each.metadata.get("if_given") and not value:
+            continue
         if not each.metadata.get("file"):
             options[name] = list(value) if isinstance(value, tuple) else value
         elif value:

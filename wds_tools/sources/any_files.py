@@ -1,7 +1,6 @@
 """The files layout: tensor files of any kind, in one folder or in parallel ones. It covers LTX and DiffSynth-Studio."""
 
 import json
-import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,39 +14,32 @@ from wds_tools.format.structure import BARE, STRUCTURE, Flattened, Node, is_flat
 from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.files import SourcePath, size_and_stamp, walk
+from wds_tools.sources.clip_files import (
+    LTX_CONDITIONS,
+    ClipFiles,
+    FileSet,
+    find_ltx_root,
+    ltx_files,
+    ltx_sets,
+    matched_sets,
+    older_condition,
+    partners,
+    sidecars_of,
+)
+from wds_tools.sources.files import SourcePath, size_and_stamp
+from wds_tools.sources.kinds import UNPAIRED_OPTION, Kinds
 from wds_tools.sources.numpy_files import load_npy, load_npz
+from wds_tools.sources.pairing import NamePattern
 from wds_tools.sources.sidecars import (
     TIME_AXIS_OPTION,
     VAL_FRACTION_OPTION,
-    by_stem,
     check_timed_names,
     sidecar_columns,
     split_by_hash,
 )
-from wds_tools.sources.tensor_files import TENSOR_EXTENSIONS, TensorFile
+from wds_tools.sources.tensor_files import TENSOR_EXTENSIONS, TENSOR_SUFFIXES, TensorFile
 from wds_tools.sources.torch_files import DroppedObject, HasObjectsError, load_saved
 from wds_tools.units import require_fraction, some
-
-_SIDECARS = ("txt", "caption", "json")
-_LTX_LATENTS = ("latents", "audio_latents")
-_LTX_CONDITIONS = "conditions"
-
-ClipFiles = list[tuple[str, SourcePath]]  # each with the NAME of its folder, or with empty text
-
-
-class _Folder:
-    def __init__(
-        self, name: str, path: SourcePath, names: list[str] | None = None, extensions: Sequence[str] = TENSOR_EXTENSIONS
-    ) -> None:
-        self.name = name
-        self.path = path
-        names = sorted(walk(path)) if names is None else names
-        self.clips = by_stem(names, extensions)
-        self.sidecars = by_stem(names, _SIDECARS)
-
-    def files_of(self, clip: str) -> ClipFiles:
-        return [(self.name, self.path / name) for name in self.clips.get(clip, {}).values()]
 
 
 @dataclass
@@ -64,42 +56,44 @@ class _Loaded:
 class AnyFiles(Layout):
     layout = "files"
     looks_for = f"files that end in .{', .'.join(TENSOR_EXTENSIONS)}"
-    telling_options = ("folder", "drop_objects")
+    telling_options = ("folder", "match", "drop_objects")
 
     folder: Sequence[str] | Mapping[str, str] = option(
         (), "NAME=FOLDER", "one of several folders whose files match by name; the first lists the clips", repeated=True
     )
+    match: Sequence[str] | Mapping[str, str] = option(
+        (),
+        "NAME=PATTERN",
+        "one kind of a clip's files, such as video='{id}.latent.pt'; * stands for a hash",
+        repeated=True,
+        if_given=True,
+    )
+    unpaired: bool = option(*UNPAIRED_OPTION, switch=True, if_given=True)
     time_axis: TimeOption = option(*TIME_AXIS_OPTION, repeated=True)
     val_fraction: float = option(*VAL_FRACTION_OPTION)
     drop_objects: bool = option(False, "", "store None in place of objects in .pt files, such as images", switch=True)
 
     def __post_init__(self) -> None:
-        self.folder, self.time_axis = time_texts(self.folder), time_texts(self.time_axis)
+        self.folder = time_texts(self.folder)
+        self.match = time_texts(self.match)
+        self.time_axis = time_texts(self.time_axis)
         self._rules = parse_time_rules(self.time_axis)
         require_fraction("--val-fraction", self.val_fraction)
-        pairs = [re.fullmatch(r"([^=]+)=(.+)", text) for text in self.folder]
-        self._named = {match[1]: match[2] for match in pairs if match}
-        if len(self._named) < len(pairs):
-            raise ValueError(f"Each --folder needs a name of its own, as in video=latents, got {some(self.folder)}.")
-
-    def _ltx_root(self) -> SourcePath | None:
-        if not self.root.is_dir():
-            return None
-        for root in (self.root, self.root / ".precomputed"):
-            conditions = root / _LTX_CONDITIONS
-            has_folders = conditions.is_dir() and any((root / name).is_dir() for name in _LTX_LATENTS)
-            if has_folders and any(name.endswith(".pt") for name in walk(conditions)):
-                return root
-        return None
+        if self.folder and self.match:
+            raise ValueError("--folder and --match both pair files. Pass one; a pattern may begin with a folder.")
+        self._folders = _by_name("--folder", self.folder, "video=latents")
+        patterns = _by_name("--match", self.match, "video='{id}.latent.pt'")
+        self._patterns = {name: NamePattern(text) for name, text in patterns.items()}
 
     def evidence(self) -> str | None:
-        """Chosen folders or LTX's show the layout for certain."""
-        if self._named or self.drop_objects:
-            return "--folder" if self._named else "--drop-objects"
-        return f"LTX's {_LTX_CONDITIONS}/" if self._ltx_root() else None
+        """Its own options or LTX's folders show the layout for certain."""
+        given = {"--folder": self.folder, "--match": self.match, "--drop-objects": self.drop_objects}
+        if any(given.values()):
+            return next(filter(given.get, given))
+        return f"LTX's {LTX_CONDITIONS}/" if find_ltx_root(self.root) else None
 
     def last_evidence(self) -> str | None:
-        return next((name for files in self._single_folder().clips.values() for name in files.values()), None)
+        return next((name for files in self._single_folder().clips.values() for name in files), None)
 
     @staticmethod
     def trainer_lines(dataset: Dataset, split: str) -> str:
@@ -117,65 +111,69 @@ class AnyFiles(Layout):
             "dataloader = loaders.Loader(dataset)  # in place of the trainer's DataLoader"
         )
 
-    def _single_folder(self) -> _Folder:
+    def _single_folder(self) -> FileSet:
         if self.root.is_dir():
-            return _Folder("", self.root, self.files.names)
+            return FileSet.in_folder("", self.root, self.files.names)
         beside = [path.name for path in self.root.parent.iterdir() if path.stem == self.root.stem]
-        return _Folder("", self.root.parent, sorted(beside))
+        return FileSet.in_folder("", self.root.parent, sorted(beside))
 
-    def _folders(self, ltx_root: SourcePath | None) -> list[_Folder]:
+    def _file_sets(self) -> list[FileSet]:
         """The first one lists the clips."""
-        if ltx_root:
-            names = sorted(path.name for path in ltx_root.iterdir() if path.is_dir() and path.name[0] != ".")
-            paths = [ltx_root / name for name in names]
-            folders = [_Folder(path.name, path, extensions=["pt"]) for path in paths]
-            ranks = {name: rank for rank, name in enumerate(_LTX_LATENTS)}
-            folders = sorted((each for each in folders if each.clips), key=lambda each: ranks.get(each.name, 2))
-            if folders[0].name not in _LTX_LATENTS:
-                raise DataError(
-                    f"{ltx_root} has LTX's {_LTX_CONDITIONS}/, but no .pt file in latents/. Finish preprocessing, or "
-                    "name the folders with --folder."
-                )
-            return folders
-        for name, folder in self._named.items():
+        if self._patterns:
+            return matched_sets(self.root, self.files.names, self._patterns)
+        for name, folder in self._folders.items():
             if not (self.root / folder).is_dir():
                 raise ValueError(f"--folder {name}={folder} names {self.root / folder}, which is not a folder.")
-        return [_Folder(name, self.root / folder) for name, folder in self._named.items()] or [self._single_folder()]
+        named = [FileSet.in_folder(name, self.root / folder) for name, folder in self._folders.items()]
+        return named or [self._single_folder()]
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        ltx_root = None if self._named else self._ltx_root()
-        folders = self._folders(ltx_root)
+        ltx_root = None if self.folder or self.match else find_ltx_root(self.root)
+        file_sets = ltx_sets(ltx_root) if ltx_root else self._file_sets()
+        first = file_sets[0]
+        kinds = Kinds()
         tensors: set[str] = set()
         dropped: set[str] = set()
         left_out: list[str] = []
 
         def scan_one(clip: str) -> Entry | None:
-            files = _ltx_files(folders, clip) if ltx_root else _partners(folders, clip)
+            files = ltx_files(file_sets, clip) if ltx_root else partners(file_sets, clip)
             if not files:
                 left_out.append(clip)
                 return None
             loaded = self._load(files, shapes_only=True)
+            entry = self._entry(clip, files, loaded, file_sets)
             tensors.update(loaded.flat.tensors)
             dropped.update(loaded.dropped)
-            return self._entry(clip, files, loaded, folders)
+            kinds.add(first.clips[clip][0], {name: each.shape for name, each in loaded.flat.tensors.items()})
+            return entry
 
-        first = folders[0]
         origins = {clip: str(first.files_of(clip)[0][1]) for clip in first.clips}
         yield from filter(None, map_files(lambda clip: attempt(origins[clip], scan_one, clip), sorted(first.clips)))
+        if not first.name and not self.unpaired:
+            kinds.refuse_several(self.root)
         if tensors:
             check_timed_names(self._rules, tensors)
-        if first.name:
-            yield f"Folders: {some([folder.name for folder in folders], 20)}."
+        if self.match:
+            yield from self._unmatched_notes(file_sets)
+        elif first.name:
+            yield f"Folders: {some([each.name for each in file_sets], 20)}."
         if left_out:
-            yield f"Left out, with no {_LTX_CONDITIONS}: {some(sorted(left_out), 50)}."
-        listed = first.clips.keys() | (set(map(_older_condition, first.clips)) if ltx_root else set())
-        for folder in folders[1:]:
-            if unused := sorted(folder.clips.keys() - listed):
-                yield f"Left out, being in {folder.name} but not in {first.name}: {some(unused)}."
+            yield f"Left out, with no {LTX_CONDITIONS}: {some(sorted(left_out), 50)}."
+        listed = first.clips.keys() | (set(map(older_condition, first.clips)) if ltx_root else set())
+        for each in file_sets[1:]:
+            if unused := sorted(each.clips.keys() - listed):
+                yield f"Left out, being in {each.name} but not in {first.name}: {some(unused)}."
         if dropped:
             yield f"Objects were replaced by None under: {some(sorted(dropped), 50)}."
 
-    def _entry(self, clip: str, files: ClipFiles, loaded: _Loaded, folders: list[_Folder]) -> Entry:
+    def _unmatched_notes(self, file_sets: list[FileSet]) -> Iterator[str]:
+        matched = {name for each in file_sets for names in each.clips.values() for name in names}
+        others = [name for name in self.files.names if name.lower().endswith(TENSOR_SUFFIXES) and name not in matched]
+        if others:
+            yield f"Left out, as no pattern matches them: {some(others)}."
+
+    def _entry(self, clip: str, files: ClipFiles, loaded: _Loaded, file_sets: list[FileSet]) -> Entry:
         tensors = loaded.flat.tensors
         if not tensors:
             raise DataError("it holds no tensor. Move it out of the source")
@@ -183,7 +181,7 @@ class AnyFiles(Layout):
         for main in resolve_time(self._rules, shapes)[:1]:
             check_steps(main.name, shapes[main.name], main.axis)
         meta = loaded.headers | loaded.flat.values
-        for path in _sidecars(folders, clip):
+        for path in sidecars_of(file_sets, clip):
             meta |= sidecar_columns(self, path, {*meta, STRUCTURE})
         if not is_flat(loaded.structure):
             meta[STRUCTURE] = json.dumps(loaded.structure, separators=(",", ":"), ensure_ascii=False)
@@ -243,38 +241,12 @@ def _bytes_in(tensor: Any) -> int:
     return int(tensor.nbytes)
 
 
-def _partners(folders: list[_Folder], clip: str) -> ClipFiles:
-    for folder in folders:
-        if clip not in folder.clips:
-            raise DataError(f"{folder.path} has no file for the clip {clip}. Write it")
-    return [file for folder in folders for file in folder.files_of(clip)]
-
-
-def _older_condition(clip: str) -> str:
-    parent, name = posixpath.split(clip)
-    return posixpath.join(parent, re.sub("^latent_", "condition_", name))
-
-
-def _ltx_files(folders: list[_Folder], clip: str) -> ClipFiles:
-    """Empty if the clip has no conditions. Other partners are optional, as a silent video has no audio."""
-    files = []
-    for folder in folders:
-        own = folder.files_of(clip)
-        if folder.name == _LTX_CONDITIONS:
-            own = own or folder.files_of(_older_condition(clip))
-            if not own:
-                return []
-        files += own
-    return files
-
-
-def _sidecars(folders: list[_Folder], clip: str) -> Iterator[SourcePath]:
-    """One caption and one JSON, each from the first folder that has it."""
-    for extensions in (("txt", "caption"), ("json",)):
-        for folder in folders:
-            if name := next(filter(None, map(folder.sidecars.get(clip, {}).get, extensions)), None):
-                yield folder.path / name
-                break
+def _by_name(flag: str, texts: Sequence[str], example: str) -> dict[str, str]:
+    pairs = [re.fullmatch(r"([^=]+)=(.+)", text) for text in texts]
+    named = {pair[1]: pair[2] for pair in pairs if pair}
+    if len(named) < len(pairs):
+        raise ValueError(f"Each {flag} needs a name of its own, as in {example}, got {some(texts)}.")
+    return named
 
 
 def _merged(contents: list[Any]) -> Any:

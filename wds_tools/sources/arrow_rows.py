@@ -11,7 +11,7 @@ from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.sources.arrow import cells
 from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles, RowGroup, is_lance
-from wds_tools.sources.arrow.paths import first_release_split, partition_columns, split_of
+from wds_tools.sources.arrow.paths import partition_columns, split_of
 from wds_tools.sources.arrow.values import is_decimal, python_rows
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.sidecars import TIME_AXIS_OPTION, check_timed_names
@@ -51,7 +51,6 @@ class _Findings:
     rows: int = 0
     tensors: set[str] = field(default_factory=set)
     maybe_numbers: set[str] = field(default_factory=set)
-    unused_partitions: set[str] = field(default_factory=set)
 
 
 @dataclass(kw_only=True)
@@ -68,7 +67,7 @@ class ArrowRows(Layout):
         self.time_axis = time_texts(self.time_axis)
         self.metadata = (self.metadata,) if isinstance(self.metadata, str) else tuple(self.metadata)
         self._rules = parse_time_rules(self.time_axis)
-        self._files = ArrowFiles(self.path, self.storage_options, first_release_rules=self.first_release_rules)
+        self._files = ArrowFiles(self.path, self.storage_options)
         self._found = _Findings()
         self.fork_safe = True
 
@@ -77,9 +76,8 @@ class ArrowRows(Layout):
         paths = [*listing.stamps, *listing.leftovers]  # a single file is listed whatever its name
         return next((path for path in paths if not path.endswith(TENSOR_SUFFIXES)), None)
 
-    def earlier_table(self, entry: Entry) -> str:
-        path, _ = entry.group  # type: ignore[misc]
-        return first_release_split(path)  # type: ignore[has-type]
+    def path_of(self, entry: Entry) -> str:
+        return ""  # the scan has split the rows by their files
 
     def _columns(self, schema: Any) -> _Columns:
         stored_as_metadata = self.precedent.columns if self.precedent else ()
@@ -106,8 +104,6 @@ class ArrowRows(Layout):
             yield f"Tensors: {', '.join(sorted(found.tensors)) or 'none'}. The other columns are metadata."
         if listing.leftovers:
             yield f"Passed over, as names that begin with _ or . mark unfinished work: {some(listing.leftovers)}."
-        if found.unused_partitions:
-            yield f"The dataset has no column for these partition folders: {some(sorted(found.unused_partitions))}."
         for split, files in Counter(map(split_of, listing.stamps)).items():
             if split != "train":
                 example = next(path for path in listing.stamps if split_of(path) == split)
@@ -119,9 +115,6 @@ class ArrowRows(Layout):
 
     def _partition(self, path: str, schema: Any) -> dict[str, str | None]:
         columns = {name: value for name, value in partition_columns(path).items() if name not in schema.names}
-        if self.precedent:
-            self._found.unused_partitions |= columns.keys() - self.precedent.columns.keys()
-            columns = {name: value for name, value in columns.items() if name in self.precedent.columns}
         self._found.maybe_numbers |= columns.keys()
         return columns
 

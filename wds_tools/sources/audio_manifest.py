@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -69,6 +69,8 @@ class AudioManifest(Layout):
     near_extensions = ("wav", "flac", "mp3", "ogg", "opus", "jsonl")
     near_advice = "audio files or JSON Lines, but SOURCE must be the manifest itself, with audio and text on each line"
 
+    lists_its_clips = True
+
     val: str | None = option(None, "FILE", "the manifest of the val split", file=True)
     audio_root: str | None = option(None, "DIR", "where relative paths are tried first", file=True)
     text_column: str = option("text", "KEY", "the key of the text")
@@ -93,6 +95,15 @@ class AudioManifest(Layout):
                 yield line.reference
             warnings.update(dict.fromkeys(line.warnings))
         yield from warnings
+
+    def path_of(self, entry: Entry) -> str:
+        """With --val, the manifests alone decide."""
+        held = entry.ref.held
+        return "" if self.val or isinstance(held, bytes | _InLine) else relative_name(held, self.root.parent)
+
+    def record_of(self, meta: Mapping[str, Any]) -> Hashable:
+        """The lines that cut up one recording differ in their offsets."""
+        return None if meta.get("offset") is None else (_number(meta["offset"]), meta.get("text"))
 
     def _lines(self) -> Iterator[_Line | DataError]:
         workers = self.scan_workers if sys.platform == "linux" else 1
@@ -137,7 +148,7 @@ class AudioManifest(Layout):
 
         clip, warnings = self._audio(place.table, place, record, keys[self.audio_column])
         seconds = clip.ref.recording.seconds
-        if "offset" in given and not self.first_release_rules:
+        if "offset" in given:
             seconds = _cut_to_segment(clip, given)
         name = given.get("id", _stem(record.value[keys[self.audio_column]]) or record.number)
         clip.id = str(int(name) if isinstance(name, float) and name.is_integer() else name)
@@ -163,7 +174,7 @@ class AudioManifest(Layout):
         held: SourcePath | _InLine | bytes
         if data is not None:
             held = data if record.offset is None else _InLine(place.manifest, record.offset, key)
-            recording = probe(data, trust_header=self.first_release_rules)
+            recording = probe(data)
             name = stamp = xxhash.xxh3_128_hexdigest(data)
             shown = f"the audio of {record.origin}"
         else:
@@ -174,7 +185,7 @@ class AudioManifest(Layout):
             shown = str(held)
             name = relative_name(held, place.root)
             stamp = f"{size_and_stamp(held)[1]} {name}"
-            recording = probe_once(held, stamp, self.first_release_rules)
+            recording = probe_once(held, stamp)
         ref = _Audio(held, recording)
         entry = Entry(table=table, id=name, size=recording.size, ref=ref, origin=record.origin, stamp=stamp)
         return entry, [f"Warning: {shown} {recording.warning}."] if recording.warning else []
@@ -189,7 +200,7 @@ class AudioManifest(Layout):
             held = inline_audio(self.json.reread(held.manifest, held.offset)[held.key]) or b""
         if audio.segment:
             return Clip(audio=("wav", cutter.cut(held, recording, audio.segment)))
-        return Clip(audio=(recording.extension, whole(held, recording, trust_header=self.first_release_rules)))
+        return Clip(audio=(recording.extension, whole(held, recording)))
 
 
 def _cut_to_segment(clip: Entry, given: dict[str, Any]) -> float:

@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Protocol
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.clips import Clip
-from wds_tools.number_text import is_missing, number_column
+from wds_tools.format.files import family
+from wds_tools.number_text import Notation, is_missing, number_column
 from wds_tools.sources.files import SourceFiles, SourcePath
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.precedent import Precedent
+from wds_tools.sources.split_names import splits_of_folders
 from wds_tools.sources.text import TextReader
 
 
@@ -43,7 +45,11 @@ class Source(Protocol):
 
 
 def option(default: Any, metavar: str, about: str, parse: Callable[[str], Any] = str, **marks: bool) -> Any:
-    """A layout's option. Marks: `repeated`; `switch`; and `file` for a location, which may differ between runs."""
+    """A layout's option.
+
+    Its marks are `repeated`; `switch`; `file` for a location, which may differ between runs; and `if_given` for one
+    that the manifest leaves out while it is unused, so that such datasets keep their bytes.
+    """
     return field(default=default, metadata={"metavar": metavar, "about": about, "parse": parse, **marks})
 
 
@@ -60,15 +66,18 @@ class Layout(ABC):
     # For a source that no layout fits: files that suggest this one, and what it lacks if they are all there is.
     near_extensions: ClassVar[tuple[str, ...]] = ()
     near_advice: ClassVar[str] = ""
+    lists_its_clips: ClassVar[bool] = False  # in a manifest
+    has_checked_rows: ClassVar[bool] = False  # whether reading a shared row can find damage that the scan cannot
+
     scan_workers = 1  # processes that its scan may use; not an option, as it changes no result
 
     path: str
     storage_options: Mapping[str, Any] | None = None
     precedent: Precedent | None = None
     listing: SourceFiles | None = None  # from detecting the layout
-    # Misread as release 0.1 did, in order to recognise the clips that it stored. Nothing is ever written this way.
-    first_release_rules: bool = False
-    encoding: str | None = option(None, "NAME", "of text files that are not Unicode, such as cp1251 or shift_jis")
+    encoding: str | None = option(
+        None, "NAME", "of text files that are not Unicode, such as cp1251 or shift_jis", if_given=True
+    )
 
     @cached_property
     def files(self) -> SourceFiles:
@@ -96,17 +105,33 @@ class Layout(ABC):
 
     @cached_property
     def json(self) -> JsonReader:
-        return JsonReader(self.text, keep_nan=self.first_release_rules)
+        return JsonReader(self.text)
 
     def settle(self, entries: Sequence[Entry]) -> Iterator[str]:
         """Called with the whole scan, to decide what no single entry can. Yields notes for the summary."""
         yield from self.text.notes()
 
-    def earlier_table(self, entry: Entry) -> str:
-        """The split that release 0.1 chose for this entry."""
-        return entry.table
+    def path_of(self, entry: Entry) -> str:
+        """Of the clip's file within the source. Folders in it that are named as splits decide the clip's split."""
+        return entry.id
 
-    def make_numbers(self, entries: Sequence[Entry], names: Iterable[str], *, decimal_commas: bool = False) -> None:
+    def split_by_folders(self, entries: Sequence[Entry]) -> None:
+        clips = [entry for entry in entries if not family(entry.table)]
+        splits = splits_of_folders([self.path_of(entry).split("/")[:-1] for entry in clips])
+        if self.lists_its_clips and "train" not in splits:
+            return  # the user has listed these for training, whatever their folder was once for
+        for entry, split in zip(clips, splits, strict=True):
+            if split not in (None, "train"):
+                entry.table = split
+                entry.table_if_appended = None
+
+    def record_of(self, meta: Mapping[str, Any]) -> Hashable:
+        """Where ids may repeat: what tells a record from the others with its id, or None if nothing does."""
+        return None
+
+    def make_numbers(
+        self, entries: Sequence[Entry], names: Iterable[str], notation: Notation = Notation.POINTS
+    ) -> None:
         """Turn these columns of text into numbers, each only if all of its cells allow it."""
         stored = self.precedent.columns if self.precedent else {}
         for name in names:
@@ -115,7 +140,7 @@ class Layout(ABC):
             is_stored_as_numbers = stored.get(name) in ("int", "float")
             if not is_stored_as_numbers and (stored.get(name, "null") != "null" or all(map(is_missing, cells))):
                 continue
-            numbers = number_column(cells, decimal_commas=decimal_commas)
+            numbers = number_column(cells, notation)
             for meta, number in zip(metas, numbers or (), strict=False):
                 meta[name] = number
 

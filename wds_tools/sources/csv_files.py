@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wds_tools.errors import DataError
-from wds_tools.number_text import parse_number
+from wds_tools.number_text import Notation, parse_number
 from wds_tools.sources.json_files import Record
 
 _TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
+_DECIMAL_COMMA = re.compile(r'(?:^|;)[ "]*-?\d+(?:\.\d{3})*,\d+[ "]*(?:;|$)')
 
 
 @lru_cache(1024)
@@ -48,9 +49,12 @@ class CsvFile:
         return True
 
     @property
-    def has_decimal_commas(self) -> bool:
+    def notation(self) -> Notation:
         """Spreadsheets separate cells by semicolons in the countries that write 2,5."""
-        return self.delimiter == ";"
+        if self.delimiter != ";":
+            return Notation.POINTS
+        has_commas = any(map(_DECIMAL_COMMA.search, self._lines[self._first_row :]))
+        return Notation.COMMAS if has_commas else Notation.POINTS_OR_COMMAS
 
     def records(self) -> Iterator[Record]:
         """Each row as a dict of text, by `column_name`."""
@@ -165,10 +169,13 @@ class CsvFile:
             return False
         if self.delimiter == "\t":
             return True
-        # Prose has commas too, but it does not have numbers where the rows have them.
-        numbers = [_number_columns(cells) for cells in whole]
-        return bool(numbers[0]) and any(numbers[0] <= others for others in numbers[1:])
+        # Prose has commas too, but not numbers where the rows have them, with the spacing that the rows have.
+        first, *others = map(_number_columns, whole)
+        return bool(first) and any(first <= numbers for numbers in others)
 
 
-def _number_columns(cells: list[str]) -> set[int]:
-    return {column for column, cell in enumerate(cells) if parse_number(cell.strip()) is not None}
+def _number_columns(cells: list[str]) -> set[tuple[int, bool, bool]]:
+    """Where the numbers are, and whether a space begins each and the cell after it."""
+    is_spaced = [cell.startswith(" ") for cell in (*cells, "")]
+    columns = [column for column, cell in enumerate(cells) if parse_number(cell.strip()) is not None]
+    return {(column, is_spaced[column], is_spaced[column + 1]) for column in columns}

@@ -6,18 +6,22 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from wds_tools.dataset.clips import ClipReader
+from wds_tools.dataset.groups import group_labels, has_grouping, known_groups
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
+from wds_tools.format.edits import BY_ID
 from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import ADOPTED, CUSTOM
 from wds_tools.format.members import COLUMN_EXTENSIONS
-from wds_tools.format.metadata import ColumnTypes, Type
+from wds_tools.format.metadata import common_type
 from wds_tools.sources.base import Entry
 from wds_tools.sources.shared_rows import Chosen, SharedRows
 from wds_tools.storage.inputs import StoredPath
@@ -30,7 +34,7 @@ class StoredDatasets:
     def __init__(self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None) -> None:
         if shuffle is not None:
             require_integer("shuffle, which is a seed,", shuffle, 0)
-        self._datasets = datasets
+        self.datasets = datasets
         self._where = where
         self._seed = shuffle
         self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
@@ -41,7 +45,7 @@ class StoredDatasets:
 
     def options(self) -> dict[str, Any]:
         """The first dataset's. If spans differ among them, each clip keeps its own."""
-        first = self._datasets[0]
+        first = self.datasets[0]
         if first.layout == ADOPTED:
             return {}
         options = dict(first.manifest.options)
@@ -49,26 +53,51 @@ class StoredDatasets:
         if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
             table = first.table(first.splits[0])
             options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
-        if len({dataset.manifest.options.get("span") for dataset in self._datasets}) > 1:
+        if len({dataset.manifest.options.get("span") for dataset in self.datasets}) > 1:
             options["span"] = None
         return options
 
+    @property
+    def groupings(self) -> list[str]:
+        """Those that the new dataset must remember, as its tars say nothing of the splits that made it."""
+        found = []
+        for dataset in self.datasets:
+            table = dataset.table(dataset.splits[0])
+            found += [grouping for grouping in dataset.manifest.groupings if has_grouping(table, grouping)]
+        return list(dict.fromkeys(found))
+
+    def _with_groups_whole(self, part: Chosen) -> list[str]:
+        """The split of each of these clips. A group that one of the datasets holds out is held out from all."""
+        splits = pa.nulls(len(part.rows), pa.string())
+        for number, other in enumerate(self.datasets):
+            if part.table.name != "train" or number == part.dataset:
+                continue
+            for grouping in other.manifest.groupings:
+                if grouping != BY_ID:  # ids mean nothing from one dataset to another
+                    labels = group_labels(part.table, grouping).take(part.rows)
+                    splits = pc.coalesce(splits, known_groups(other, grouping, other.revision).splits_for(labels))
+        return list(splits.fill_null(part.table.name).to_pylist())
+
     def files(self) -> Iterator[StoredPath]:
-        return chain.from_iterable(dataset.files() for dataset in self._datasets)
+        return chain.from_iterable(dataset.files() for dataset in self.datasets)
 
     def scan(self) -> Iterator[Entry | DataError | str]:
         chosen = []
-        for number, dataset in enumerate(self._datasets):
+        for number, dataset in enumerate(self.datasets):
             for table in map(dataset.table, dataset.splits):
-                chosen.append(Chosen(number, table, select_clips(table, self._where, null_is_not_in=False)))
+                chosen.append(Chosen(number, table, select_clips(table, self._where)))
         if not any(len(each.rows) for each in chosen):
             raise ValueError(f"No clip matches where={self._where!r:.200}.")
-        shared = SharedRows(self._datasets, chosen)
+        shared = SharedRows(self.datasets, chosen)
         for part, ids in shared.kept:
             for entry, new_id in zip(self._entries(part), ids, strict=True):
                 entry.id = new_id
                 yield entry
-        clips = [shared.linked(part, entry) for part in chosen for entry in self._entries(part)]
+        clips = []
+        for part in chosen:
+            for entry, split in zip(self._entries(part), self._with_groups_whole(part), strict=True):
+                entry.table = split
+                clips.append(shared.linked(part, entry))
         if self._seed is not None:
             seed = int(self._seed)
             clips.sort(key=lambda entry: xxhash.xxh3_64_intdigest(repr(entry.ref).encode(), seed))
@@ -78,7 +107,7 @@ class StoredDatasets:
             yield f"Warning: more than one of the datasets has these ids, and each clip was kept: {some(repeated)}."
 
     def _entries(self, part: Chosen) -> Iterator[Entry]:
-        dataset = self._datasets[part.dataset]
+        dataset = self.datasets[part.dataset]
         table = part.table
         rows = part.rows
         fingerprint = dataset.fingerprint
@@ -99,7 +128,7 @@ class StoredDatasets:
         for entry in entries:
             number, table, row = entry.ref
             if (number, table) not in readers:
-                readers[number, table] = ClipReader(self._datasets[number], self._datasets[number].table(table))
+                readers[number, table] = ClipReader(self.datasets[number], self.datasets[number].table(table))
             yield attempt(entry.origin, readers[number, table].read, row)
 
 
@@ -156,18 +185,7 @@ def _check_agreement(first: Dataset, other: Dataset) -> None:
             raise DataError(f"{both} disagree on {name}: {min(ours[name])} against {min(theirs[name])}. {_APART}")
     one, two = (dataset.table(dataset.splits[0]).info for dataset in (first, other))
     for name in sorted(one.columns.keys() & two.columns.keys()):
-        types = ColumnTypes()
-        for kind in (one.columns[name], two.columns[name]):
-            types.merge({name: _numbers_as_floats(kind)})
-        is_mixed = types.columns()[name] == "json" and "json" not in (one.columns[name], two.columns[name])
+        kinds = one.columns[name], two.columns[name]
+        is_mixed = common_type(*kinds) == "json" and "json" not in kinds
         if is_mixed or one.references.get(name) != two.references.get(name):
             raise DataError(f"{both} disagree on what the column {name} holds. {_APART}")
-
-
-def _numbers_as_floats(kind: Type) -> Type:
-    """Whole numbers in one dataset go together with fractions in another."""
-    if isinstance(kind, list):
-        return [_numbers_as_floats(kind[0])]
-    if isinstance(kind, dict):
-        return {name: _numbers_as_floats(each) for name, each in kind.items()}
-    return "float" if kind in ("int", "uint") else kind

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from wds_tools.errors import DataError, MissingFileError
 from wds_tools.sources.remote_paths import Remote, RemotePath
+from wds_tools.sources.split_names import SPLIT_NAMES
 from wds_tools.storage import Location, StorageOptions, open_store
 from wds_tools.storage.base import StoreFile
 
@@ -75,6 +76,13 @@ def walk(root: SourcePath) -> Iterator[str]:
 
 def matching(folder: SourcePath, pattern: str) -> list[SourcePath]:
     return sorted((path for path in folder.glob(pattern) if not is_clutter(path.name)), key=_parts)
+
+
+def split_folders(root: SourcePath) -> list[SourcePath]:
+    """Those right under `root` that are named as splits, for layouts that otherwise look no deeper."""
+    if not root.is_dir():
+        return []
+    return sorted((path for path in root.iterdir() if path.name.lower() in SPLIT_NAMES and path.is_dir()), key=_parts)
 
 
 def _parts(path: SourcePath) -> list[str]:

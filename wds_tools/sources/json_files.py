@@ -25,19 +25,21 @@ class Record(NamedTuple):
 
 
 class JsonReader:
-    def __init__(self, text: TextReader, *, keep_nan: bool = False) -> None:
+    def __init__(self, text: TextReader) -> None:
         self._text = text
-        self._keep_nan = keep_nan
 
     def read(self, path: SourcePath) -> Any:
         return self.parse(self._text.read(path), path)
 
     def parse(self, text: str, path: SourcePath | str, first_line: int = 1) -> Any:
         try:
-            return json.loads(text) if self._keep_nan else _NAN_IS_NULL.decode(text)
+            return _NAN_IS_NULL.decode(text)
         except json.JSONDecodeError as error:
             place = f"{path}, line {first_line + error.lineno - 1}"
-            raise DataError(f"{place}: not valid JSON ({error.msg}, column {error.colno}). Mend it") from None
+            advice = "Mend it"
+            if self._text.was_assumed(str(path)):  # in Shift-JIS, GBK and Big5, half a letter may be a backslash
+                advice = "It is not Unicode, and was read as Windows-1252. Name its encoding with --encoding"
+            raise DataError(f"{place}: not valid JSON ({error.msg}, column {error.colno}). {advice}") from None
         except (RecursionError, ValueError):
             place = f"{path}, line {first_line}"
             raise DataError(f"{place}: the JSON is nested too deep, or has too long a number") from None

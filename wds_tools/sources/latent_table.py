@@ -12,7 +12,7 @@ import numpy as np
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
 from wds_tools.format.timing import TimeAxis
-from wds_tools.number_text import whole_number, whole_numbers
+from wds_tools.number_text import Notation, whole_number, whole_numbers
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.csv_files import CsvFile
 from wds_tools.sources.files import SourcePath, find, matching
@@ -37,6 +37,8 @@ class LatentTable(Layout):
     near_extensions = ("csv",)
     near_advice = f"CSV files, but no {_MANIFESTS[1]} and no packed latents. Name another manifest with --manifest"
 
+    lists_its_clips = True
+
     manifest: str | None = option(None, "FILE", "the CSV manifest (default: the best one in SOURCE)", file=True)
     captions: str | None = option(None, "FILE", "the captions (default: captions.json beside the manifest)", file=True)
     text_embeds: str | None = option(None, "FILE", "safetensors with emb and mask, a row for each caption", file=True)
@@ -45,7 +47,7 @@ class LatentTable(Layout):
     def __post_init__(self) -> None:
         require_integer("--val-mod", self.val_mod, 1)
         self._other_columns: set[str] = set()
-        self._has_decimal_commas = True
+        self._notations: set[Notation] = set()
 
     def _manifests(self) -> list[SourcePath]:
         if self.manifest:
@@ -77,16 +79,20 @@ class LatentTable(Layout):
             yield f"No video is named on {counted(blank, 'line')}. They count as one video, which goes to val."
         yield from _scan_stats(list(files.values()))
 
+    def path_of(self, entry: Entry) -> str:
+        return str(entry.meta["latent_file"])
+
     def _records(self, manifests: list[SourcePath]) -> Iterator[Record]:
         for path in manifests:
             file = CsvFile(self.text.read(path), str(path), _REQUIRED)
             self._other_columns |= set(file.header) - _TYPED
-            self._has_decimal_commas &= file.has_decimal_commas
+            self._notations.add(file.notation)
             yield from file.records()
 
     def settle(self, entries: Sequence[Entry]) -> Iterator[str]:
         clips = [entry for entry in entries if entry.table not in (CAPTIONS, STATS)]
-        self.make_numbers(clips, self._other_columns, decimal_commas=self._has_decimal_commas)
+        notation = Notation.POINTS if Notation.POINTS in self._notations else max(self._notations)
+        self.make_numbers(clips, self._other_columns, notation)
         return super().settle(entries)
 
     def _scan_captions(self, beside: SourcePath) -> Iterator[Entry]:

@@ -9,6 +9,7 @@ from functools import cache
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip
+from wds_tools.format.tensors import RawTensor
 from wds_tools.processes import map_files
 from wds_tools.sources.architectures import ARCHITECTURE_OPTION, choose_architecture
 from wds_tools.sources.base import Entry, Layout, option
@@ -79,8 +80,15 @@ class MusubiCache(Layout):
             text = text_file(text_name)
             if isinstance(text, DataError):
                 raise DataError(f"its text cannot be read: {text}")
-            _check_names(file, text)
             clip = _entry("train", match.string, file)
+            audio_tensors: list[str] = []
+            if (audio_name := _audio_name(match.string)) in present:
+                audio = TensorFile(self.root / audio_name)
+                audio_tensors += map(_stored_audio_name, audio.shapes)
+                clip.ref.append(audio_name)
+                clip.size += audio.size
+                clip.stamp += f" {audio.stamp}"
+            _check_names(file, text, audio_tensors)
             row = _entry(TEXT, text_name, text)
             clip.links = {"text": TEXT}
             clip.meta |= {
@@ -106,6 +114,10 @@ class MusubiCache(Layout):
                     texts.add(text.id)
                     yield text
         yield f"Architecture {self.architecture}: {counted(len(texts), 'text file')} in use."
+        known = {name for match in self._latent_names() for name in (match.string, _audio_name(match.string))}
+        others = [name for name in self.files.names if name.endswith(_SUFFIX) and name not in known]
+        if unread := [name for name in others if not name.endswith(f"_te{_SUFFIX}")]:
+            yield f"Left out, being neither latents, audio nor text by their names: {some(unread)}."
         if without_text:
             yield (
                 f"Left out, with no text file: {some(without_text, 50)}. Cache the text encoder's outputs for them, "
@@ -115,9 +127,21 @@ class MusubiCache(Layout):
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         return (attempt(entry.origin, self._read, entry.ref) for entry in entries)
 
-    def _read(self, name: str) -> Clip:
-        tensors = TensorFile(self.root / name).tensors()
-        return Clip(tensors={stored_name(key): tensor for key, tensor in tensors.items()})
+    def _read(self, names: list[str]) -> Clip:
+        """A latent file and its audio file, if it has one; or a text file."""
+        tensors: dict[str, RawTensor] = {}
+        for name, rename in zip(names, (stored_name, _stored_audio_name), strict=False):
+            tensors |= {rename(key): tensor for key, tensor in TensorFile(self.root / name).tensors().items()}
+        return Clip(tensors=tensors)
+
+
+def _audio_name(latent_name: str) -> str:
+    """The LTX-2 edition of the trainer keeps a clip's audio in a second file."""
+    return f"{latent_name.removesuffix(_SUFFIX)}_audio{_SUFFIX}"
+
+
+def _stored_audio_name(key: str) -> str:
+    return _SHAPE.sub("", _DTYPE.sub("", key))
 
 
 def _entry(table: str, name: str, file: TensorFile) -> Entry:
@@ -126,16 +150,16 @@ def _entry(table: str, name: str, file: TensorFile) -> Entry:
         id=name.removesuffix(_SUFFIX),
         size=file.size,
         meta=dict(file.metadata),
-        ref=name,
+        ref=[name],
         origin=str(file.path),
         stamp=file.stamp,
     )
 
 
-def _check_names(latents: TensorFile, text: TensorFile) -> None:
-    """Both files go into one batch, so no two of their keys may have one name."""
+def _check_names(latents: TensorFile, text: TensorFile, audio_tensors: list[str]) -> None:
+    """The files go into one batch, so no two of their keys may have one name."""
     keys: dict[str, str] = {}
-    for key in (*latents.shapes, *text.shapes):
+    for key in (*latents.shapes, *text.shapes, *audio_tensors):
         name = stored_name(key).removeprefix(VARLEN)
         if name in keys:
             raise DataError(

@@ -1,6 +1,6 @@
 """The safetensors layout: one file a clip, with optional .txt and .json beside it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, 
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.files import SourcePath
+from wds_tools.sources.kinds import UNPAIRED_OPTION, Kinds
 from wds_tools.sources.sidecars import (
     TIME_AXIS_OPTION,
     VAL_FRACTION_OPTION,
@@ -34,6 +35,7 @@ class SafetensorsFolder(Layout):
 
     time_axis: TimeOption = option(*TIME_AXIS_OPTION, repeated=True)
     val_fraction: float = option(*VAL_FRACTION_OPTION)
+    unpaired: bool = option(*UNPAIRED_OPTION, switch=True, if_given=True)
 
     def __post_init__(self) -> None:
         self.time_axis = time_texts(self.time_axis)
@@ -58,8 +60,11 @@ class SafetensorsFolder(Layout):
         names = [self.root.name] if is_single else self._names()
         self._sidecar_names = by_stem(files, ("txt", "json"))
         tensors: set[str] = set()
-        yield from map_files(lambda name: attempt(str(self._folder / name), self._entry, name, tensors), names)
+        kinds = Kinds()
+        yield from map_files(lambda name: attempt(str(self._folder / name), self._entry, name, tensors, kinds), names)
         self._sidecar_names = {}  # workers need none of them
+        if not self.unpaired:
+            kinds.refuse_several(self.root)
         if tensors:
             check_timed_names(self._rules, tensors)
         if not self._rules:
@@ -69,15 +74,16 @@ class SafetensorsFolder(Layout):
         if not is_single and (texts := [name for name in names if name.endswith(f"_te{_SUFFIX}")]):
             yield f"Warning: {texts[0]} became a clip. If this is a musubi-tuner cache, pass --layout musubi."
 
-    def _entry(self, name: str, tensors: set[str]) -> Entry:
+    def _entry(self, name: str, tensors: set[str], kinds: Kinds) -> Entry:
         file = TensorFile(self._folder / name)
         clip = name[: -len(_SUFFIX)]
         tensors.update(file.shapes)
+        kinds.add(name, file.shapes)
         for main in resolve_time(self._rules, file.shapes)[:1]:
             check_steps(main.name, file.shapes[main.name], main.axis)
         meta: dict[str, Any] = dict(file.metadata)
         for sidecar in self._sidecars(clip):
-            meta |= self._sidecar_columns(sidecar, meta)
+            meta |= sidecar_columns(self, sidecar, meta)
         table = split_by_hash(clip, self.val_fraction)
         return Entry(table=table, id=clip, size=file.size, meta=meta, ref=name, origin=str(file.path), stamp=file.stamp)
 
@@ -85,15 +91,8 @@ class SafetensorsFolder(Layout):
         """The caption, then the JSON, whichever case their extensions have."""
         for extension in ("txt", "json"):
             name = self._sidecar_names.get(clip, {}).get(extension)
-            if name and (name.endswith(extension) or not self.first_release_rules):
+            if name:
                 yield self._folder / name
-
-    def _sidecar_columns(self, path: SourcePath, taken: Collection[str]) -> dict[str, Any]:
-        columns = sidecar_columns(self, path, taken)
-        if self.precedent and not path.suffix.islower():
-            # Release 0.1 passed over such files, and a dataset gains no columns by an append.
-            return {key: value for key, value in columns.items() if key in self.precedent.columns}
-        return columns
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         return (attempt(entry.origin, self._read, entry.ref) for entry in entries)

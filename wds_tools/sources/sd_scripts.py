@@ -16,7 +16,7 @@ from wds_tools.format.clips import Clip
 from wds_tools.processes import map_files
 from wds_tools.sources.architectures import ARCHITECTURE_OPTION, choose_architecture
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.files import size_and_stamp
+from wds_tools.sources.files import SourcePath, open_file, size_and_stamp
 from wds_tools.sources.numpy_files import load_npz
 from wds_tools.sources.sidecars import by_stem
 from wds_tools.units import counted, some
@@ -30,6 +30,9 @@ _TEXT_NAME = re.compile(r".+_(?:te_outputs|[a-z][a-z0-9]*_te)\.npz", re.DOTALL)
 _LATENTS_KEY = re.compile(r"latents(_\d+x\d+)?")
 _TENSORS = ("latents", "original_size", "crop_ltrb", "latents_flipped", "alpha_mask")
 _FILES_TRIED = 16
+# A year other than 2000, which may be a count; or a year with a month; or one with a month, a day and maybe a time.
+_MONTH = "(?:0[1-9]|1[0-2])"
+_DATE = re.compile(rf"20(?!00)[0-4]\d|(?:19|20)\d\d{_MONTH}|(?:19|20)?\d\d{_MONTH}(?:0[1-9]|[12]\d|3[01])\d{{0,6}}")
 # The order of a batch's outputs. An architecture that is not here has them in its file's order.
 _OUTPUTS = {
     "sdxl": ("hidden_state1", "hidden_state2", "pool2"),
@@ -53,6 +56,8 @@ class SdScriptsCache(Layout):
     looks_for = "an .npz file with latents and crop_ltrb"
     near_extensions = _IMAGES
     near_advice = "images, but no cached latents beside them. Run the trainer once with --cache_latents_to_disk"
+
+    has_checked_rows = True
 
     architecture: str | None = option(*ARCHITECTURE_OPTION)
     caption_extension: str | None = option(None, "EXT", "of caption files (default: .txt, or else .caption)")
@@ -106,11 +111,42 @@ class SdScriptsCache(Layout):
         kept = [each for each, orphan in zip(wanted, is_orphan, strict=True) if not orphan]
         return kept, [each.name for each, orphan in zip(wanted, is_orphan, strict=True) if orphan]
 
+    def _without_stale(self, caches: list[_Cache]) -> tuple[list[_Cache], list[str], list[DataError]]:
+        """A cache is named by its image's size, so one is left behind when an image is replaced.
+
+        Returns the current caches, the names of the stale ones, and an error for each image that cannot tell.
+        """
+        by_image: dict[str, list[str]] = {}
+        for each in caches:
+            by_image.setdefault(each.stem, []).append(each.name)
+        images = by_stem(self.files.names, _IMAGES)
+        stale = []
+        doubts = []
+        left_out = set()
+        for stem, names in by_image.items():
+            if len(names) == 1:
+                continue
+            sizes = [_image_size(self.root / image) for image in images.get(stem, {}).values()]
+            others = [name for name in names if _size_in_name(name) not in sizes]
+            left_out.update(others)
+            if len(others) < len(names):
+                stale += others
+            else:
+                doubts.append(
+                    DataError(
+                        f"{self.root / stem} has caches for several sizes: {some(names)}. Its image has none of them, "
+                        "or cannot be opened, for which the extra images is needed. Delete those that are stale."
+                    )
+                )
+        return [each for each in caches if each.name not in left_out], stale, doubts
+
     def _text_name(self, stem: str) -> str:
         return f"{stem}_te_outputs.npz" if self.architecture == "sdxl" else f"{stem}_{self.architecture}_te.npz"
 
     def scan(self) -> Iterator[Entry | DataError | str]:
         caches, orphans = self._chosen_caches()
+        caches, stale, doubts = self._without_stale(caches)
+        yield from doubts
         present = set(self.files.names)
         has_text = any(self._text_name(each.stem) in present for each in caches)
         extensions = [self.caption_extension.lstrip(".").lower()] if self.caption_extension else ["txt", "caption"]
@@ -156,6 +192,7 @@ class SdScriptsCache(Layout):
         foreign = [each.name for each in self._caches() if each.architecture not in (None, self.architecture)]
         for names, why in (
             (orphans, "as their images were deleted"),
+            (stale, "as their images were replaced by ones of another size"),
             (others, "as they hold no latents"),
             (foreign, "as their names are of another architecture"),
         ):
@@ -169,16 +206,14 @@ class SdScriptsCache(Layout):
         stamp = size_and_stamp(path)[1]
         if cache_file.architecture and not _endings(arrays):
             raise DataError(f"it has no latents, only: {some(list(arrays))}. Delete it, and cache it again")
-        folder = re.fullmatch(r"(\d+)_(.*)", posixpath.basename(posixpath.dirname(cache_file.name)) or self.root.name)
-        repeats = int(folder[1]) if folder and len(folder[1]) < 19 else 1
-        if repeats > MAX_REPEATS:
-            raise DataError(f"its folder's name asks for {repeats:,} repeats; the limit is {MAX_REPEATS:,}. Rename it")
-        caption = folder[2] if folder else ""
+        repeats, caption = _repeats_and_caption(
+            posixpath.basename(posixpath.dirname(cache_file.name)) or self.root.name
+        )
         if caption_name:
             caption = self.text.read(self.root / caption_name).partition("\n")[0].strip()
 
         entries = []
-        for ending in _endings(arrays):
+        for id_ending, ending in _resolutions(arrays).items():
             tensors = _tensors_of(arrays, ending)
             meta = {
                 "stem": posixpath.basename(cache_file.stem),
@@ -191,7 +226,7 @@ class SdScriptsCache(Layout):
             }
             entries.append(
                 Entry(
-                    id=cache_file.name[:-4] + ending.replace("_", "@"),
+                    id=cache_file.name[:-4] + id_ending.replace("_", "@"),
                     size=sum(array.nbytes for array in tensors.values()),
                     meta=meta,
                     ref=(cache_file.name, ending),
@@ -220,6 +255,45 @@ class SdScriptsCache(Layout):
             return Clip(tensors=load_npz(self.root / name, wanted=_is_output))
         keys = {tensor + ending for tensor in _TENSORS}
         return Clip(tensors=_tensors_of(load_npz(self.root / name, wanted=keys.__contains__), ending))
+
+
+def _repeats_and_caption(folder: str) -> tuple[int, str]:
+    """`10_cat` gives both. `20240115_shoot` is named by its date, and gives neither."""
+    named = re.fullmatch(r"(\d{1,18})_(.*)", folder)
+    if not named or _DATE.fullmatch(named[1]):
+        return 1, ""
+    if int(named[1]) > MAX_REPEATS:
+        raise DataError(
+            f"its folder's name asks for {int(named[1]):,} repeats; the limit is {MAX_REPEATS:,}. Rename it"
+        )
+    return int(named[1]), named[2]
+
+
+def _size_in_name(name: str) -> tuple[int, ...]:
+    return tuple(map(int, name.rsplit("_", 2)[1].split("x")))
+
+
+def _image_size(path: SourcePath) -> tuple[int, int] | None:
+    """Its width and height, from its header alone."""
+    try:
+        from PIL import Image
+
+        with open_file(path) as file, Image.open(file) as image:
+            return image.size
+    except (ImportError, OSError, ValueError):
+        return None
+
+
+def _resolutions(arrays: dict[str, Any]) -> dict[str, str]:
+    """The ending of each clip's id, and that of its keys.
+
+    A newer trainer adds `latents_HxW` beside an older one's `latents`, and reads only that. They are one clip.
+    """
+    endings = {ending: ending for ending in _endings(arrays)}
+    if "" in endings:
+        twin = "_" + "x".join(map(str, arrays["latents"].shape[-2:]))
+        endings[""] = endings.pop(twin, "")
+    return endings
 
 
 def _captions(names: list[str], extensions: list[str]) -> dict[str, str]:

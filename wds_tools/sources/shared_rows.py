@@ -7,7 +7,7 @@ import numpy as np
 
 from wds_tools.dataset.clips import Content, clips_of, stored_content
 from wds_tools.dataset.opened import Dataset
-from wds_tools.dataset.references import references
+from wds_tools.dataset.references import abandoned_rows
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.files import SHARED
@@ -40,7 +40,8 @@ class SharedRows:
                 self._keep_numbers(name, tables)
 
     def _is_declared(self, dataset: int, name: str) -> bool:
-        return any(name in part.table.info.references.values() for part in self._clips if part.dataset == dataset)
+        """Even by a column that was dropped since, whose rows then go with it."""
+        return any(name in info.references.values() for info in self._datasets[dataset].manifest.tables.values())
 
     def _renumber(self, name: str, tables: dict[int, Table]) -> None:
         """Rows that only dropped clips used go. Equal rows of several datasets or ranks become one."""
@@ -67,15 +68,11 @@ class SharedRows:
             self.kept.append((Chosen(number, table, np.array(rows, np.int64)), ids))
 
     def _needed_rows(self, number: int, table: Table) -> np.ndarray:
-        """A trainer may know a row by its place, as with a null prompt, so row 0 and unused rows stay."""
-        dataset = self._datasets[number]
+        """A trainer may know a row by its place, as with a null prompt, so rows that no clip ever used stay."""
+        kept = [(part.table, part.rows) for part in self._clips if part.dataset == number]
         is_needed = np.ones(len(table), bool)
-        for written in map(dataset.written_table, dataset.manifest.written_splits):
-            is_needed[_referred_to(written, np.arange(len(written)), table)] = False
-        for part in self._clips:
-            if part.dataset == number:
-                is_needed[_referred_to(part.table, part.rows, table)] = True
-        is_needed[0] = True
+        is_needed[abandoned_rows(self._datasets[number], table, kept)] = False
+        is_needed[0] |= _is_null_prompt(table)
         return np.flatnonzero(is_needed & ~table.is_gap(np.arange(len(table))))
 
     def _keep_numbers(self, name: str, tables: dict[int, Table]) -> None:
@@ -111,14 +108,11 @@ class SharedRows:
         return entry
 
 
+def _is_null_prompt(table: Table) -> bool:
+    """Whether row 0 has text, and all of that is empty. It says nothing of the clips that used it."""
+    (meta,) = table.meta([0])
+    return {value for value in meta.values() if isinstance(value, str)} == {""}
+
+
 def _contents(table: Table) -> list[Content]:
     return [stored_content(samples, table.info.columns) for samples in clips_of(table.samples(0, len(table.index)))]
-
-
-def _referred_to(clips: Table, rows: np.ndarray, shared: Table) -> np.ndarray:
-    found = [np.zeros(0, np.int64)]
-    for column, target in clips.info.references.items():
-        if target == shared.name:
-            numbers, holders = references(clips, column)
-            found.append(numbers[np.isin(holders, rows) & (numbers >= 0) & (numbers < len(shared))])
-    return np.concatenate(found)

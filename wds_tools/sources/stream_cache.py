@@ -10,7 +10,7 @@ from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.timing import TimeAxis
 from wds_tools.number_text import whole_numbers
 from wds_tools.sources.base import Entry, Layout, option
-from wds_tools.sources.files import SourcePath, in_or_beside, is_clutter, matching, relative_name
+from wds_tools.sources.files import SourcePath, in_or_beside, is_clutter, matching, relative_name, split_folders
 from wds_tools.sources.json_files import JsonReader
 from wds_tools.sources.tensor_files import TensorFile
 from wds_tools.units import counted, require_integer, some
@@ -81,17 +81,18 @@ class StreamCache(Layout):
         silence.need("audio", 1)
         yield _entry(SILENCE, "silence", [silence])
         lists = self.files.at(self.lists) if self.lists else in_or_beside(root, "data_lists")
-        folders = {path.name for path in root.iterdir() if path.is_dir() and not is_clutter(path.name, folder=True)}
+        folders = self._clip_folders()
         if lists and lists.parent == root:
-            folders.discard(lists.name)
-        keep, flagged = _read_lists(self.json, lists) if lists else (folders, {})
+            folders.pop(lists.name, None)
+        keep, flagged = _read_lists(self.json, lists) if lists else (set(folders), {})
         yield f"Lists: {lists}." if lists else "No data_lists folder was found, so all clips are kept."
 
         clips: list[Entry] = []
         left_out: dict[str, list[str]] = {}
         candidates = []
-        for name in sorted(folders | keep):
-            found = attempt(str(root / name), self._scan_clip, root / name, name in keep, flagged.get(name, []))
+        for name in sorted(folders.keys() | keep):
+            folder = folders.get(name, root / name)
+            found = attempt(str(folder), self._scan_clip, folder, name in keep, flagged.get(name, []))
             if isinstance(found, DataError) and name in keep:
                 # It still takes part in the draw, or skipping it would change which other clips are held out.
                 candidates.append(name)
@@ -118,6 +119,22 @@ class StreamCache(Layout):
         listed = sum(len(clip.meta["spans"]) for clip in clips)
         possible = sum(max(clip.meta["chunks"] - self.span_chunks + 1, 0) for clip in clips)
         yield f"{counted(listed, 'span')} listed; {possible - listed:,} dropped for touching a flagged window."
+
+    def _clip_folders(self) -> dict[str, SourcePath]:
+        """By name. They lie in the source itself, or in its folders that are named as splits."""
+        parents = [folder for folder in split_folders(self.root) if not (folder / _STREAM).exists()]
+        found: dict[str, SourcePath] = {}
+        for parent in (self.root, *parents):
+            for path in parent.iterdir():
+                if path.is_dir() and not is_clutter(path.name, folder=True) and path not in parents:
+                    if path.name in found:
+                        raise DataError(f"{found[path.name]} and {path} would be one clip. Rename or remove one.")
+                    found[path.name] = path
+        return found
+
+    def path_of(self, entry: Entry) -> str:
+        """Evaluation clips stay apart wherever they lie, as they have no target."""
+        return "" if entry.table == "eval" else relative_name(entry.ref[0].parent, self.root)
 
     def _scan_clip(self, folder: SourcePath, kept: bool, flagged: list[int]) -> _Scanned:
         if not (folder / _STREAM).exists() and not (folder / _STREAM).is_symlink():

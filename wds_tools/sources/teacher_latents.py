@@ -16,7 +16,9 @@ from wds_tools.sources.files import (
     SourcePath,
     in_or_beside,
     matching,
+    relative_name,
     size_and_stamp,
+    split_folders,
 )
 from wds_tools.sources.torch_files import load_saved
 from wds_tools.units import counted
@@ -66,7 +68,8 @@ class TeacherFolder(Layout):
 
     def _clips(self) -> list[SourcePath]:
         bank = self.files.at(self.prompts).resolve() if self.prompts else None
-        return [path for path in matching(self.root, "*.pt") if path.name != _BANK and path.resolve() != bank]
+        paths = [path for folder in (self.root, *split_folders(self.root)) for path in matching(folder, "*.pt")]
+        return [path for path in paths if path.name != _BANK and path.resolve() != bank]
 
     def evidence(self) -> str | None:
         """A clip with a prompt_idx. Beside a prompts file, one that cannot be read counts too."""
@@ -98,7 +101,7 @@ class TeacherFolder(Layout):
                 origin = f"{path}, row {row}"
                 yield Entry(table=table, id=str(row), size=size, meta={"prompt": prompt}, origin=origin, stamp=stamp)
         for clip in self._clips():
-            yield attempt(str(clip), _entry, clip, len(texts))
+            yield attempt(str(clip), _entry, clip, relative_name(clip, self.root).removesuffix(".pt"), len(texts))
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
         bank = cache(lambda: _load(self._bank()))
@@ -113,7 +116,7 @@ class TeacherFolder(Layout):
         return (attempt(entry.origin, read, entry) for entry in entries)
 
 
-def _entry(path: SourcePath, prompts: int) -> Entry:
+def _entry(path: SourcePath, clip: str, prompts: int) -> Entry:
     saved = _load(path)
     _need(saved, "latents", 2, path)
     meta = plain({name: value for name, value in saved.items() if not _is_tensor(value)})
@@ -122,6 +125,4 @@ def _entry(path: SourcePath, prompts: int) -> Entry:
         raise DataError(f"prompt_idx is {row}, but there are only {counted(prompts, 'prompt')}. Check --prompts")
     size = sum(value.nbytes for value in saved.values() if _is_tensor(value))
     meta |= {"prompt_idx": str(row)}
-    return Entry(
-        id=path.stem, size=size, meta=meta, ref=path, origin=str(path), stamp=size_and_stamp(path)[1], links=_LINKS
-    )
+    return Entry(id=clip, size=size, meta=meta, ref=path, origin=str(path), stamp=size_and_stamp(path)[1], links=_LINKS)

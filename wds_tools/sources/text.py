@@ -18,6 +18,7 @@ _PACKED = {
     b"\xfd7zXZ": "xz",
     b"BZh91AY": "bzip2",
 }
+_BINARY = re.compile("[\x00-\x06]")
 # Text in these can be valid UTF-8 by its bytes, so UTF-8 must not get the first try.
 _MISTAKEN_FOR_UTF8 = ("utf-16", "utf-32", "utf-7", "iso2022", "hz")
 
@@ -54,16 +55,17 @@ class TextReader:
         from bs4 import UnicodeDammit  # slow to import, and only some layouts have text
 
         _refuse_packed(data, name)
-        if not data:
-            return ""
-        encodings = self._encodings_for(data)
-        decoded = UnicodeDammit(data, user_encodings=encodings)
+        named = [] if self.prefers_utf8 else [str(self.encoding)]
+        usual = [json.detect_encoding(data), self.encoding or WESTERN]  # json's also knows UTF-16 without a mark
+        decoded = UnicodeDammit(data, known_definite_encodings=named, user_encodings=usual)
+
         text = decoded.unicode_markup or ""
         used = decoded.original_encoding
-        is_wanted = used in encodings or (used or "").startswith(encodings[0][:5])
-        if not is_wanted or decoded.contains_replacement_characters or re.search("[\x00-\x06]", text[:4096]):
+        marked = decoded.detector.sniffed_encoding
+        allowed = named or ([marked] if marked else usual)  # when these fail, the library goes on to guess
+        if data and (used not in allowed or decoded.contains_replacement_characters or _BINARY.search(text, 0, 4096)):
             raise DataError(
-                f"{name}: this is not text in {' or '.join(encodings)}. "
+                f"{name}: this is not text in {' or '.join(dict.fromkeys(allowed))}. "
                 "Save it as UTF-8, or name its encoding with --encoding"
             )
         if used == WESTERN:
@@ -73,13 +75,9 @@ class TextReader:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
 
-    def _encodings_for(self, data: bytes) -> list[str]:
-        unicode = json.detect_encoding(data)  # knows byte-order marks, and UTF-16 without one
-        if self.encoding and not self.prefers_utf8:
-            return [self.encoding]
-        if unicode != "utf-8":
-            return [unicode]
-        return [unicode, self.encoding or WESTERN]
+    def was_assumed(self, name: str) -> bool:
+        """Whether that file was read as Windows-1252."""
+        return name in self._assumed
 
     def notes(self, command: str = "convert") -> list[str]:
         if self._overruled:

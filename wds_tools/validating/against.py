@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
+from wds_tools.converting.differences import how_it_differs, leaked_entries
 from wds_tools.converting.matching import Matcher, StoredClip, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.run import io_errors, open_source
@@ -30,10 +31,6 @@ def source_faults(
         workers = workers or default_workers(scan.entries)
         matcher = Matcher(dataset, StoredClips.of(dataset), workers=workers, progress=progress)
         matches = matcher.match(source, scan.entries)
-        if matcher.unmatched():
-            matcher.match_misread(source, matches)
-    if matcher.misread:
-        yield Fault(None, None, matcher.misread_problem(), _KEEP, True)
     yield from (Fault(None, None, line, "It is not in the dataset.") for line in scan.skipped)
     yield from (
         Fault(None, None, note, "These exist only in the source.", True)
@@ -43,6 +40,11 @@ def source_faults(
 
     def shard_of(table: str, row: int) -> str:
         return dataset.written_table(table).shard_of(row).path
+
+    for match in leaked_entries(dataset, matches):
+        assert match.stored
+        problem = f"it is in train, but {match.entry.origin} belongs to {match.entry.table}"
+        yield Fault(shard_of(match.stored.table, match.stored.row), match.stored.key, problem, _KEEP)
 
     left_over: dict[str, deque[StoredClip]] = defaultdict(deque)  # by the key of the first clip with their id
     unmatched_keys = {clip.key for clip in matcher.unmatched()}
@@ -55,7 +57,8 @@ def source_faults(
         if left_over[first]:
             namesake = left_over[first].popleft()
             unmatched_keys.remove(namesake.key)
-            problem = str(match.error or f"its tensors or metadata differ from {match.entry.origin}")
+            difference = how_it_differs(matcher, match.entry, namesake)
+            problem = str(match.error or f"it differs from {match.entry.origin}: {difference}")
             yield Fault(shard_of(namesake.table, namesake.row), namesake.key, problem, _KEEP)
         else:
             yield Fault(None, None, f"{match.entry.origin}: {match.entry.id} is not in the dataset", _KEEP)

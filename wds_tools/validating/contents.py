@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.references import abandoned_rows
 from wds_tools.errors import DataError, StoreError
 from wds_tools.format.files import SHARED, StoredFile, family
 from wds_tools.format.index import Sample
@@ -35,12 +36,12 @@ class _Job(NamedTuple):
 
 
 _place = attrgetter("type", "offset", "size")
-_description = attrgetter("key", "clip", "start", "stop", "offset", "time")
+_description = attrgetter("clip", "start", "stop", "offset", "time")
 
 
 def scan_listed(dataset: Dataset, table: str, shard: StoredFile, *, values: bool = False) -> ShardScan:
     manifest = dataset.manifest
-    columns = manifest.tables[table].columns
+    columns = manifest.tables[table].columns_at(shard.revision)
     scanner: Scanner
     if not manifest.holds_foreign_tars(table):
         scanner = OwnSamples(shard.path, columns, values=values)
@@ -59,22 +60,29 @@ def _differences(found: Sample, listed: Sample) -> Iterator[str]:
             yield f"{name} is not the tensor that the index describes"
         elif in_shard.checksum != in_index.checksum:
             yield f"{name} fails its checksum"
-    has_same_meta = found.start or same_values(found.meta, listed.meta)  # the index has it on a clip's first sample
+    found_meta = dict.fromkeys(listed.meta) | found.meta  # a column that a later append brought is null here
+    has_same_meta = found.start or same_values(found_meta, listed.meta)  # the index has it on a clip's first sample
     if _description(found) != _description(listed) or not has_same_meta:
         yield "its JSON or its place is not what the index says"
 
 
 def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: dict[Fault, str]) -> set[Fault]:
     """The faults in tensors that no split has any more, because they or their clips were dropped or replaced."""
-    if table.startswith(SHARED) or dataset.manifest.holds_foreign_tars(table):
+    if not bad_values:
         return set()
-    unused = set(bad_values)
     with suppress(DataError):  # a damaged index or edit is reported by itself
-        for split in map(dataset.table, dataset.splits if bad_values else ()):
+        if table.startswith(SHARED):
+            shared = dataset.table(table)
+            splits = [(split, np.arange(len(split))) for split in map(dataset.table, dataset.splits)]
+            abandoned = set(shared.keys(abandoned_rows(dataset, shared, splits)))
+            return {fault for fault in bad_values if fault.key in abandoned}
+        unused = set(bad_values)
+        for split in map(dataset.table, dataset.splits):
             for tensor in set(bad_values.values()) & set(split.tensors):
                 holder = split.holder(tensor)
                 numbers = [number for number, each in enumerate(holder.info.shards) if each == shard]
-                keys = set(holder.array("key").filter(np.isin(holder.shard, numbers)).to_pylist())
+                name_in_tar = "clip" if dataset.manifest.holds_foreign_tars(table) else "key"
+                keys = set(holder.array(name_in_tar).filter(np.isin(holder.shard, numbers)).to_pylist())
                 unused -= {fault for fault, name in bad_values.items() if name == tensor and fault.key in keys}
         return unused
     return set()
@@ -83,7 +91,7 @@ def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: 
 def _is_sound_at_a_glance(dataset: Dataset, job: _Job) -> bool:
     if job.first_row is None or dataset.manifest.holds_foreign_tars(job.table):
         return False
-    columns = dataset.manifest.tables[job.table].columns
+    columns = dataset.manifest.tables[job.table].columns_at(job.shard.revision)
     return is_as_indexed(*dataset.locate(job.shard.path), job.shard, job.listed_samples(dataset), columns)
 
 
@@ -122,7 +130,7 @@ def _shard_with(dataset: Dataset, checksum: str) -> str | None:
 
 def _index_faults(shard: StoredFile, samples: list[Sample], listed: Iterator[Sample], remedy: str) -> Iterator[Fault]:
     for found, expected in zip_longest(samples, listed):
-        if found is None or expected is None or found.key != expected.key:
+        if found is None or expected is None or found.key not in (expected.key, expected.clip):  # see with_unique_keys
             problem = "from this sample on, the shard does not hold what the index lists"
             yield Fault(shard.path, (expected or found).key, problem, remedy)
             return

@@ -1,8 +1,10 @@
 """`validate`: choosing the checks for a target."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+from wds_tools.dataset.index_files import decode_index
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.targets import open_target
 from wds_tools.errors import DataError
@@ -69,6 +71,8 @@ def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict
         report.size += info.size
         try:
             tables[name] = dataset.written_table(name)
+            if info.joined_index:  # earlier revisions still need the files that those repeat
+                list(decode_index(dataset.store, replace(info, joined_index=())))
         except DataError as error:
             report.faults.append(Fault(None, None, str(error)))
     report.faults += [*size_faults(dataset), *extra_shards(dataset), *index_faults(dataset, tables)]

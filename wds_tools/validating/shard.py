@@ -16,7 +16,7 @@ from wds_tools.format.tensors import TensorType
 from wds_tools.storage import Store
 from wds_tools.validating.audio import audio_problem, can_decode_audio
 from wds_tools.validating.report import RESTORE, Fault
-from wds_tools.validating.values import TypeCensus, ValueCheck
+from wds_tools.validating.values import TypeCensus, ValueCheck, is_zero_by_design, may_be_zero
 
 _NAME = re.compile(r"((?:.*/|)[^./]+)\.([^/]*)", re.DOTALL)  # webdataset's rule: the key ends at the name's first dot
 _SKIPPED_BY_READERS = re.compile(r"__[^/]*__($|/)")
@@ -176,9 +176,10 @@ class Scanner(ABC):
             data = payload.take(min(PIECE, size - done))
             check.add(data)
             digest.update(data)
-        if problem := check.problem():
-            # Masks and labels are often all zero for good reason.
-            self._bad_value(name, f"{name} {problem}", warning=not check.is_float)
+        problem = check.problem()
+        if problem and not (check.all_zero and is_zero_by_design(name)):
+            is_harmless = check.all_zero and (not check.is_float or may_be_zero(name))
+            self._bad_value(name, f"{name} {problem}", warning=is_harmless)
         return digest.intdigest()
 
     def check_audio(self, member: Member, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """Suspect values, told from their bits so that bfloat16 and float8 need no torch; and shapes that stand out."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,16 @@ _INFINITY = {"F64": 0x7FF << 52, "F32": 0xFF << 23, "C64": 0xFF << 23, "F16": 0x
 # These have no infinity, and one pattern for NaN: (mask, pattern).
 _ONLY_NAN = {"F8_E4M3": (0x7F, 0x7F), "F8_E4M3FNUZ": (0xFF, 0x80), "F8_E5M2FNUZ": (0xFF, 0x80), "F8_E8M0": (0xFF, 0xFF)}
 _NEARLY_ALL = 0.85
+
+
+def is_zero_by_design(tensor: str) -> bool:
+    """FLUX gives every token of a text the position 0."""
+    return tensor.rpartition(".")[2] in ("txt_ids", "text_ids")
+
+
+def may_be_zero(tensor: str) -> bool:
+    """Floats that are all zero for good reason: masks, ids, a crop at the origin, or the glyphs of no quoted text."""
+    return bool(re.search(r"mask|_ids$|crop|byt5", tensor))
 
 
 class ValueCheck:

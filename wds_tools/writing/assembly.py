@@ -2,30 +2,39 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wds_tools.dataset.index_files import decode_index
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.card import dataset_card
-from wds_tools.format.files import CARD, StoredFile, family, index_path, shard_path, unstaged_path
+from wds_tools.format.files import CARD, StoredFile, family, index_path, joined_index_path, shard_path, unstaged_path
 from wds_tools.format.index import AUDIO, encode_index, join_rows
 from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, check_appendable
 from wds_tools.format.tensors import parse_type
 from wds_tools.processes import map_threads
+from wds_tools.writing.held_out import Move, place_appended
 from wds_tools.writing.receipts import Receipt
 from wds_tools.writing.shard_run import up_to_date
 from wds_tools.writing.transaction import Transaction
 
+_FILES_JOINED = 12
+_MOST_SAMPLES_JOINED = 50_000  # in one of them. A larger file takes longer to decode than to ask for
+
 Receipts = Mapping[str, Sequence[Receipt]]  # by table, in order
 
 
-def commit_receipts(transaction: Transaction, planned: Manifest, receipts: Receipts) -> Manifest:
-    """`planned` is the next revision without the receipts' shards."""
+def commit_receipts(
+    transaction: Transaction, planned: Manifest, receipts: Receipts, followed: Sequence[Move] = ()
+) -> Manifest:
+    """`planned` is the next revision without the receipts' shards. An append also makes the moves in `followed`."""
+    base = transaction.base if planned.revision > 1 else None
     tables = {}
     members: set[str] = set()
     moves: dict[str, str] = {}
@@ -36,20 +45,23 @@ def commit_receipts(transaction: Transaction, planned: Manifest, receipts: Recei
             filled = _with_columns(transaction, filled, info.columns, columns)
             shards, shard_moves = _listed_shards(planned, name, filled)
             rows = _numbered_rows(filled, columns, shards, len(info.shards))
-            index = write_index(transaction, name, planned.revision, rows)
+            index = write_index(transaction, index_path(name, planned.revision), planned.revision, rows)
             moves |= shard_moves
             moves[transaction.files.place(index.path)] = index.path
             info = replace(info, shards=(*info.shards, *shards), index=(*info.index, index))
             if not family(name):
                 members |= _members_in(rows)
         if info.shards:
-            tables[name] = _described(info, columns)
+            tables[name] = _described(info, columns, _columns_since(base, name, columns))
     manifest = replace(planned, tables=tables)
     if not manifest.splits:
         skipped = [line for each in receipts.values() for receipt in each for line in receipt.skipped]
         raise DataError("Every clip was left out, so there is no dataset. " + " ".join(skipped[:3]))
-    if manifest.revision > 1 and transaction.base:
-        card = next_card(Dataset(transaction.store, transaction.base), manifest, members)
+    if base:
+        joined = {name: _with_joined_index(transaction, name, info, manifest.revision) for name, info in tables.items()}
+        manifest = replace(manifest, tables=joined)
+        manifest = place_appended(transaction, manifest, followed)
+        card = next_card(Dataset(transaction.store, base), manifest, members)
     else:
         card = dataset_card(manifest, sorted(members))
     transaction.commit(manifest, card, moves)
@@ -87,9 +99,18 @@ def _with_columns(transaction: Transaction, receipts: list[Receipt], planned: Co
     return list(map_threads(update, receipts, 4))
 
 
-def _described(info: TableInfo, columns: Columns) -> TableInfo:
+def _columns_since(base: Manifest | None, table: str, columns: Columns) -> dict[str, int]:
+    """For each column that the table's family has not had from the start, the revision that brought it."""
+    relatives = [info for name, info in base.tables.items() if family(name) == family(table)] if base else []
+    if base is None or not relatives:
+        return {}
+    new_columns = [name for name in columns if name not in relatives[0].columns]
+    return relatives[0].columns_since | dict.fromkeys(new_columns, base.revision + 1)
+
+
+def _described(info: TableInfo, columns: Columns, since: dict[str, int]) -> TableInfo:
     references = {column: table for column, table in info.references.items() if column in columns}
-    return replace(info, columns=columns, references=references)
+    return replace(info, columns=columns, references=references, columns_since=since)
 
 
 def _listed_shards(planned: Manifest, table: str, receipts: list[Receipt]) -> tuple[list[StoredFile], dict[str, str]]:
@@ -124,8 +145,20 @@ def with_shard_numbers(rows: Any, shards: Sequence[StoredFile], first: int = 0) 
     return rows.set_column(rows.schema.get_field_index("shard"), "shard", pa.array(numbers, pa.int32()))
 
 
-def write_index(transaction: Transaction, table: str, revision: int, rows: Any) -> StoredFile:
-    path = index_path(table, revision)
+def _with_joined_index(transaction: Transaction, table: str, info: TableInfo, revision: int) -> TableInfo:
+    """Opening costs a request for each index file, so every run of small appends is stored once more as one file."""
+    joined_until = max((file.revision for file in info.joined_index), default=0)
+    latest_first = [file for file in reversed(info.index) if file.revision > joined_until]
+    run = list(takewhile(lambda file: file.samples <= _MOST_SAMPLES_JOINED, latest_first))[::-1]
+    if len(run) < _FILES_JOINED or run[-1].revision != revision:
+        return info
+    columns = decode_index(transaction.store, replace(info, index=tuple(run), joined_index=()))
+    rows = join_rows([pa.table(dict(columns))], info.columns)
+    joined = write_index(transaction, joined_index_path(table, run[0].revision, revision), revision, rows)
+    return replace(info, joined_index=(*info.joined_index, joined))
+
+
+def write_index(transaction: Transaction, path: str, revision: int, rows: Any) -> StoredFile:
     data = encode_index(rows)
     transaction.reserve([path])
     transaction.files.write(transaction.files.place(path), data)

@@ -13,6 +13,7 @@ from wds_tools.processes import map_threads
 from wds_tools.storage import Store
 from wds_tools.units import some
 from wds_tools.writing.assembly import commit_receipts
+from wds_tools.writing.held_out import Move
 from wds_tools.writing.ownership import PLAN
 from wds_tools.writing.receipts import Receipt, load_receipt, receipt_path
 from wds_tools.writing.transaction import Transaction
@@ -25,6 +26,7 @@ class Journal:
     parts: int = 1
     skipped: list[str] = field(default_factory=list)  # by the scan
     replaces: bool = False  # whether another dataset was there when it began
+    moves: list[Move] = field(default_factory=list)  # of stored clips that the source has dropped or held out since
 
     @classmethod
     def load(cls, store: Store) -> "Journal | None":
@@ -39,6 +41,7 @@ class Journal:
                 parts=max(int(document["parts"]), 1),
                 skipped=list(document["skipped"]),
                 replaces=bool(document.get("replaces")),
+                moves=[Move(*each) for each in document.get("moves", ())],
             )
         except (ValueError, KeyError, TypeError, RecursionError):
             raise DataError(f"{store.name(PLAN)} is damaged. Delete it, and convert again.") from None
@@ -85,4 +88,4 @@ class Journal:
         """The new manifest, and a line for each clip that the scan or a task left out."""
         receipts = self.receipts(transaction.store)
         skipped = [line for each in receipts.values() for receipt in each for line in receipt.skipped]
-        return commit_receipts(transaction, self.manifest, receipts), self.skipped + skipped
+        return commit_receipts(transaction, self.manifest, receipts, self.moves), self.skipped + skipped

@@ -58,7 +58,7 @@ def commit_ranks(transaction: Transaction, job: WriterJob, *, takes_earlier_atte
 def _refuse_earlier_attempts(store: Store, job: WriterJob, roster: Roster) -> None:
     if earlier := roster.earlier_ranks():
         raise DataError(
-            f"The {job.title} at {store.url} was not committed: it has been started afresh since "
+            f"The {job.title} at {store.url} was not committed: it may have been started afresh since "
             f"{name_ranks(earlier)} closed, so those clips may be out of date. Nothing is lost. To keep them, run "
             f"shardify commit {store.url}. To write them anew, run those ranks again, after shardify abandon unless "
             "they pass overwrite=True. With job=, each attempt has a name, and this cannot happen."

@@ -33,6 +33,7 @@ class RankShards:
         self._revision = base.revision + 1 if base else 1
         self._stored_columns = {family(name): info.columns for name, info in self._base_tables.items()}
         self._types = {name: ColumnTypes(columns) for name, columns in self._stored_columns.items()}
+        self._added_columns = base.overlay.added_types if base else {}
         self._open: dict[str, ShardRun] = {}
         self._reserved: Counter[str] = Counter()
         self.finished = self._earlier_receipts() if options.resume else {}
@@ -74,6 +75,7 @@ class RankShards:
         types = ColumnTypes(self._types[kin].state() if kin in self._types else None)
         types.add(meta)
         if kin in self._stored_columns:
+            types.widen_new(self._stored_columns[kin], {} if kin else self._added_columns)
             check_appendable(self._stored_columns[kin], types.columns())
         self._types[kin] = types
 

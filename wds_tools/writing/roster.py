@@ -2,8 +2,8 @@
 
 What a rank has closed counts as stored, although it is not committed yet. So nothing throws it away unasked.
 
-A job without a name cannot be told from its own next attempt, except that a rank which has run before starts its share
-afresh. That begins a new attempt, and ranks that closed in an earlier one do not count until they have run again.
+A job without a name looks like its own next attempt. `seat.py` decides when a new attempt may have begun, and ranks
+that closed in an earlier one then do not count until they have run again.
 """
 
 import re
@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterable
 from wds_tools.storage import Store
 from wds_tools.units import some
 from wds_tools.writing.claim import WORK
+from wds_tools.writing.launch import Closing
 from wds_tools.writing.writer_job import WriterJob
 
 _ATTEMPT = re.compile(r".*/(\d+)\.(\d+)\.attempt")
+_CLOSING = re.compile(r".*/(\d+)\.(\d+)\.(\w+)\.closing")
 _EMPTY_MARKER_BYTES = len("{}")  # of a rank that closed without a shard
 
 
@@ -58,6 +60,14 @@ class Roster:
         """Those with clips from before the job was last started afresh."""
         newest = self.newest_attempt
         return [rank for rank in self.ranks_with_clips() if self.attempt_of(rank) < newest]
+
+    def has_clips_of_another_launch(self) -> bool:
+        """Whether a rank of the newest attempt closed with clips, and was not launched together with this process."""
+        peers = set()
+        for match in filter(None, map(_CLOSING.fullmatch, self._sizes)):
+            if Closing(int(match[2]), match[3]).is_of_this_launch():
+                peers.add(int(match[1]))
+        return bool(set(self.ranks_with_clips()) - set(self.earlier_ranks()) - peers)
 
     def ranks_with_clips(self) -> list[int]:
         return list(filter(self.has_closed_clips, range(self._job.world_size)))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from wds_tools.errors import DataError
 from wds_tools.format.files import CARD
 from wds_tools.writing.claim import Claim, new_token
+from wds_tools.writing.launch import Closing
 from wds_tools.writing.roster import Roster
 from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob, written_digest
@@ -39,11 +40,8 @@ class Seat:
         self.files = replace(transaction.files, tokens=transaction.files.tokens | {job.seat(rank): token})
 
         self._attempt = roster.attempt_of(rank)
-        starts_afresh = roster.has_run(rank) and not options.resume and not roster.was_refused
-        if starts_afresh and job.label is None and job.world_size > 1:
-            self._enter_attempt(max(roster.newest_attempt, self._attempt + 1))
-        else:
-            self._enter_attempt(roster.newest_attempt)
+        self._notes_closing = options.overwrite and job.label is None and job.world_size > 1
+        self._enter_attempt(self._choose_attempt(roster, options))
         if roster.has_run(rank):
             self._reopen(keeps_clips=options.resume and roster.has_closed_clips(rank))
             transaction.interrupt_commit()
@@ -54,6 +52,18 @@ class Seat:
                 f"Rank {self.rank} has closed already in the unfinished {self._job.title} at {url}, and starting it "
                 f"again would throw its clips away. Pass resume=True to keep them and add more. {roster.ways_out()}"
             )
+
+    def _choose_attempt(self, roster: Roster, options: WriterOptions) -> int:
+        """A later one than the newest, if the job may have been started afresh since other ranks closed."""
+        goes_on = options.resume or self._job.label is not None or roster.was_refused
+        if goes_on or self._job.world_size == 1:
+            return roster.newest_attempt
+        if roster.has_run(self.rank):
+            return max(roster.newest_attempt, self._attempt + 1)
+        # In other jobs, a rank that is run again after the commit fails on what it finds. An overwrite does not.
+        if options.overwrite and roster.has_clips_of_another_launch():
+            return roster.newest_attempt + 1
+        return roster.newest_attempt
 
     def _enter_attempt(self, attempt: int) -> None:
         if attempt > self._attempt:
@@ -70,4 +80,6 @@ class Seat:
     def close(self, shard_counts: Mapping[str, int]) -> None:
         """Tell the other ranks that this one has finished, with so many shards in each table."""
         self._enter_attempt(Roster(self.files.store, self._job).newest_attempt)
+        if self._notes_closing:
+            self.files.write(self._job.closing_marker(self.rank, Closing.now()), b"")
         self.files.write(self._job.closed_marker(self.rank), json.dumps(shard_counts).encode())

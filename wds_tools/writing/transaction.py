@@ -23,7 +23,7 @@ from wds_tools.writing.ownership import PLAN, note_paths, noted_paths, paths_in
 from wds_tools.writing.roster import spare_closed_ranks
 
 # Files in the work folder that speak for finished shards, and so must go before another job replaces those.
-_PROGRESS = (".receipt", ".closed", ".reopened", ".attempt", ".refused", ".rank", PLAN)
+_PROGRESS = (".receipt", ".closed", ".closing", ".reopened", ".attempt", ".refused", ".rank", PLAN)
 
 
 class Transaction:
@@ -49,7 +49,8 @@ class Transaction:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.close()
+        with self._lock:
+            self.store.flush()
 
     def look(self) -> None:
         """Finish what a killed writer had decided, and take stock of the destination."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -13,18 +13,19 @@ from wds_tools.errors import DataError, LostClaimError, MissingFileError, StoreE
 from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.files import SHARED, check_table_name, family
 from wds_tools.format.keys import Stems
-from wds_tools.format.metadata import plain
+from wds_tools.format.metadata import leaves_of, plain
 from wds_tools.format.shard_writer import check_member_sizes
-from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
+from wds_tools.format.timing import TimeOption, resolve_time, time_texts
 from wds_tools.storage import Location, StorageOptions, open_store
 from wds_tools.units import parse_size
 from wds_tools.writing.already_stored import AlreadyStored
+from wds_tools.writing.held_out import GroupRules
 from wds_tools.writing.rank_commit import commit_ranks, peer_has_committed
 from wds_tools.writing.rank_shards import RankShards
 from wds_tools.writing.roster import Roster, name_ranks
 from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob
-from wds_tools.writing.writer_options import WriterOptions
+from wds_tools.writing.writer_options import WriterOptions, time_rules
 
 _WAYS = "overwrite=True to replace it or append=True to add to it"
 
@@ -96,7 +97,8 @@ class DatasetWriter:
         options, transaction = self._options, self._transaction
         dataset = self._dataset_to_go_on_with()
         self._job = options.job(dataset)
-        self._rules = parse_time_rules(self._job.options["time_axis"])
+        self._rules = time_rules(self._job, dataset)
+        self._groups = GroupRules(dataset) if dataset else None
         self._reuses_rows = options.resume or options.world_size > 1 or bool(dataset and transaction.finished_job)
         self._shards = None  # stays so if the job is finished, and only being run again
         if options.append or not dataset:
@@ -206,7 +208,7 @@ class DatasetWriter:
         """The numbers of other ranks are checked at the commit."""
         for column, table in self._job.references.items():
             following = self._next_number(table)
-            for number in _leaves(meta.get(column)):
+            for number in leaves_of(meta.get(column)):
                 is_number = type(number) is int and 0 <= number < 1 << 62
                 if not is_number or number >= following and (number - following) % self._options.world_size == 0:
                     raise DataError(f"{column} is {number!r:.60}, but must be a number that share() gave for {table}")
@@ -217,6 +219,8 @@ class DatasetWriter:
                 f"{self._transaction.store.url} already holds a dataset, which lacks {name!r} in {table}. "
                 f"Choose another destination, or pass {_WAYS}."
             )
+        if self._groups and not family(table) and (fault := attempt(f"Clip {name!r}", self._groups.check, meta, table)):
+            raise fault
         if fault := attempt(f"Clip {name!r}", self._shards.admit, table, meta):
             raise fault
         try:
@@ -279,11 +283,3 @@ class DatasetWriter:
             self.close()
         else:
             self._abandon(error)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _leaves(item)
-    elif value is not None:
-        yield value

@@ -13,6 +13,7 @@ from wds_tools.format.files import ADDED, SHARED
 from wds_tools.format.manifest import Manifest
 from wds_tools.storage import Store
 from wds_tools.writing.claim import WORK, Claim
+from wds_tools.writing.launch import Closing
 
 _SEAT = re.compile(rf"{WORK}/(\w+)/(\d+)\.rank")
 
@@ -83,6 +84,9 @@ class WriterJob:
     def attempt_marker(self, rank: int, attempt: int) -> str:
         """The rank has run since the job was started afresh for this time."""
         return f"{self.folder}/{rank}.{attempt}.attempt"
+
+    def closing_marker(self, rank: int, closing: Closing) -> str:
+        return f"{self.folder}/{rank}.{closing.milliseconds}.{closing.process}.closing"
 
     @property
     def refusal_marker(self) -> str:

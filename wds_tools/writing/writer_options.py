@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from wds_tools.dataset.opened import Dataset
 from wds_tools.format.files import SHARED, check_table_name
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE
-from wds_tools.format.timing import parse_time_rules
+from wds_tools.format.timing import TimeRule, parse_time_rules
 from wds_tools.units import require_integer
 from wds_tools.writing.writer_job import WriterJob, written_digest
 
@@ -57,6 +59,22 @@ class WriterOptions:
         )
 
 
+def time_rules(job: WriterJob, dataset: Dataset | None) -> tuple[TimeRule, ...]:
+    """The job's rules, with the time axes that the dataset's added and replaced tensors have."""
+    rules = {rule.name: rule for rule in parse_time_rules(job.options["time_axis"])}
+    if dataset is None or not dataset.manifest.overlay.tensors:
+        return tuple(rules.values())
+    table = dataset.table(dataset.splits[0])
+    axes = table.time_axes(np.arange(len(table)))
+    for name in dataset.manifest.overlay.tensors:
+        if name in axes:
+            (rules[name],) = parse_time_rules([axes[name].as_rule()])
+        else:
+            rules.pop(name, None)
+    main = next(iter(axes), None)
+    return tuple(sorted(rules.values(), key=lambda rule: rule.name != main))
+
+
 def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     stored = dataset.manifest.options
     if dataset.layout != CUSTOM and "time_axis" not in stored:
@@ -84,4 +102,4 @@ def _inherited_references(dataset: Dataset, given: dict[str, str]) -> dict[str, 
                 f"In {dataset.store.url}, {column} refers to {info.references.get(column, 'no table')}, not to "
                 f"{table}. Leave references out."
             )
-    return info.references
+    return given | info.references

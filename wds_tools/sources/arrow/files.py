@@ -42,12 +42,10 @@ class Listing:
 
 
 class ArrowFiles:
-    def __init__(self, location: str, options: StorageOptions, *, first_release_rules: bool = False) -> None:
+    def __init__(self, location: str, options: StorageOptions) -> None:
         single = location.lower().endswith(SUFFIXES) if scheme_of(location) else os.path.isfile(location)
         folder, self._only = split_file(location) if single else (location, "")
         self.store: Store = open_store(folder, options)
-        self._first_release_rules = first_release_rules
-        self._int96_unit = "ns" if first_release_rules else "us"  # nanoseconds wrap around after the year 2262
 
     def listing(self) -> Listing:
         if self._only:
@@ -65,7 +63,7 @@ class ArrowFiles:
         others = [path for path in paths if not path.startswith(lance_folders)]
         order = {path: (path, 0) for path in others if path.lower().endswith(SUFFIXES)}
         order |= {name: (name.removesuffix(LANCE_FOLDER), 0) for name in versions}
-        leftovers = [] if self._first_release_rules else [path for path in order if is_leftover(path)]
+        leftovers = [path for path in order if is_leftover(path)]
         for path in others:
             if os.path.basename(path) == "state.json":
                 self._follow_state(path, order)
@@ -155,7 +153,7 @@ class ArrowFiles:
             buffer_size=8 << 20,
             pre_buffer=False,
             page_checksum_verification=True,
-            coerce_int96_timestamp_unit=self._int96_unit,
+            coerce_int96_timestamp_unit="us",  # nanoseconds wrap around after the year 2262
         )
         schema = file.schema_arrow
 
@@ -202,7 +200,7 @@ class ArrowFiles:
             raise OSError(str(error)) from None
         schema = dataset.schema
         blobs = {}
-        if not self._first_release_rules and any(map(_is_blob, schema)):
+        if any(map(_is_blob, schema)):
             blobs = {"blob_handling": "all_binary"}  # or a cell is the blob's address
             schema = pa.schema([pa.field(each.name, pa.large_binary()) if _is_blob(each) else each for each in schema])
 

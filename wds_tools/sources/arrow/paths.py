@@ -3,17 +3,12 @@
 import re
 from urllib.parse import unquote
 
+from wds_tools.sources.split_names import SPLIT_NAMES, split_in_words, without_key
+
 LANCE_FOLDER = "_versions"  # every Lance dataset has one
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_SPLIT_KEYS = ("split", "set", "subset", "partition", "fold")
 _HUB_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_FIRST_RELEASE_SPLITS = {
-    **dict.fromkeys(("train", "training_dataset"), "train"),
-    **dict.fromkeys(("val", "validation", "validation_dataset"), "val"),
-    **dict.fromkeys(("test", "test_dataset"), "test"),
-}
-_SPLITS = _FIRST_RELEASE_SPLITS | {"training": "train", "valid": "val", "dev": "val", "testing": "test"}
-_SPLITS |= dict.fromkeys(("eval", "evaluation"), "eval")
+_PLAINLY_HELD_OUT = ("val", "validation", "validation_dataset", "test", "test_dataset")
 _LOGS = {
     "Delta": re.compile(r"(^|/)_delta_log/"),
     "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
@@ -21,36 +16,27 @@ _LOGS = {
 }
 
 
-def first_release_split(path: str) -> str:
-    """Release 0.1 knew whole folder names, and the hub's `test-00000-of-00002`."""
-    *names, file = path.split("/")
-    if hub_name := _HUB_NAME.match(file):
-        names.append(hub_name[1])
-    for name in reversed(names):
-        if split := _FIRST_RELEASE_SPLITS.get(name.removesuffix(".lance")):
-            return split
-    return "train"
-
-
 def split_of(path: str) -> str:
-    """The innermost name that is a split's decides. Failing that, one that begins or ends with it as a word."""
-    if first_release_split(path) != "train":
-        return first_release_split(path)
+    """The innermost name that is a split's decides. Failing that, one that begins or ends with it as a word.
+
+    A file's plain name, such as `train.parquet`, does not take it out of a folder such as `val`.
+    """
     names = [_bare_name(part) for part in reversed(path.split("/"))]
-    candidates = list(names)
-    for name in names:
-        words = re.findall(r"[^\W\d_]+", name)
-        candidates += words[:1] + words[-1:]
-    return next((_SPLITS[name] for name in candidates if name in _SPLITS), "train")
+    is_plain_file = not _HUB_NAME.match(path.rpartition("/")[2])
+    for name in names[is_plain_file:]:
+        if name in _PLAINLY_HELD_OUT:
+            return SPLIT_NAMES[name]
+        if name in ("train", "training_dataset"):
+            break
+    splits = [*map(SPLIT_NAMES.get, names), *map(split_in_words, names)]
+    return next(filter(None, splits), "train")
 
 
 def _bare_name(part: str) -> str:
-    key, is_partition, value = part.lower().partition("=")
-    if is_partition:
-        return value if key in _SPLIT_KEYS or key.endswith("_split") else ""
-    if hub_name := _HUB_NAME.match(key):
+    name = without_key(part)
+    if hub_name := _HUB_NAME.match(name):
         return hub_name[1]
-    return re.sub(r"(\.(snappy|zstd|gz|parquet|pq|arrows?|feather|ipc|lance))+$", "", key)
+    return re.sub(r"(\.(snappy|zstd|gz|parquet|pq|arrows?|feather|ipc|lance))+$", "", name)
 
 
 def partition_columns(path: str) -> dict[str, str | None]:

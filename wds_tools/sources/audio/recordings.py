@@ -81,12 +81,11 @@ def _all_of(source: BinaryIO | bytes) -> bytes:
     return source.read()
 
 
-def probe(audio: SourcePath | bytes, *, trust_header: bool = False) -> Recording:
+def probe(audio: SourcePath | bytes) -> Recording:
     """WAV and FLAC are judged by their header and their end. MP3 and Ogg are read through, but seldom decoded."""
     with _opened(audio) as source:
         size = len(source) if isinstance(source, bytes) else os.fstat(source.fileno()).st_size
-        if not trust_header:
-            _check_riff_size(source, size)
+        _check_riff_size(source, size)
         try:
             found = _by_header(source, size)
         except DataError as error:
@@ -94,7 +93,7 @@ def probe(audio: SourcePath | bytes, *, trust_header: bool = False) -> Recording
                 raise
             found = None  # it may be an MP3 behind padding
         is_doubtful = found is None or found.extension in _LOSSY or found.frames > _UNKNOWN_FRAMES
-        if is_doubtful and not trust_header:
+        if is_doubtful:
             found = _after_mending(_all_of(source), found)
         if found is None or found.extension not in AUDIO_EXTENSIONS or not 0 < found.seconds < MAX_SECONDS:
             raise DataError(UNREADABLE)
@@ -102,9 +101,9 @@ def probe(audio: SourcePath | bytes, *, trust_header: bool = False) -> Recording
 
 
 @lru_cache(256)
-def probe_once(path: SourcePath, stamp: str, trust_header: bool) -> Recording:
+def probe_once(path: SourcePath, stamp: str) -> Recording:
     """A long recording is named by many lines. `stamp` changes with the file."""
-    return probe(path, trust_header=trust_header)
+    return probe(path)
 
 
 def _check_riff_size(source: BinaryIO | bytes, size: int) -> None:
@@ -151,10 +150,10 @@ def _after_mending(data: bytes, found: Recording | None) -> Recording | None:
     return found._replace(warning=mended.warning) if found else None
 
 
-def whole(audio: SourcePath | bytes, recording: Recording, *, trust_header: bool = False) -> bytes:
+def whole(audio: SourcePath | bytes, recording: Recording) -> bytes:
     with _opened(audio) as source:
         data = _all_of(source)
-        if recording.extension == "flac" and not trust_header:
+        if recording.extension == "flac":
             refuse_joined_flac(data)
         return data if recording.mend_as is None else mend(data, recording.mend_as).data
 

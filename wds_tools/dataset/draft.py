@@ -42,9 +42,10 @@ class ShardCopy:
 
 
 class Draft:
-    def __init__(self, base: Dataset) -> None:
+    def __init__(self, base: Dataset, revision: int | None = None) -> None:
+        """Its steps make the revision after `base`, or join the one that is given."""
         self.base = self.dataset = base
-        self.revision = base.revision + 1
+        self.revision = revision or base.revision + 1
         self.files: dict[str, bytes] = {}
         self.copies: list[ShardCopy] = []
         self.lines: list[str] = []  # for the summary
@@ -76,6 +77,10 @@ class Draft:
     @property
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(name for split in self.splits for name in split.table.tensors))
+
+    def splits_of_clips(self) -> Any:
+        """The split of each clip that is in one, written split after written split."""
+        return pa.concat_arrays([split.now.take(split.rows) for split in self.splits])
 
     def by_written_split(self, values: np.ndarray) -> list[tuple[WrittenSplit, np.ndarray]]:
         """Cut up `values`, which has one for each clip that is in a split, written split after written split."""
@@ -110,7 +115,7 @@ class Draft:
         self.lines.append(summary)
         vars(self).pop("splits", None)  # that cached property is out of date
 
-    def place(self, summary: str, rows: Mapping[str, Mapping[str | None, np.ndarray]]) -> None:
+    def place(self, summary: str, rows: Mapping[str, Mapping[str | None, np.ndarray]], group_by: str = "") -> None:
         """Move clips: by written split, and then by their new split, or None to drop them."""
         listed = {}
         targets = []
@@ -128,4 +133,4 @@ class Draft:
             listed[split.name] = np.flatnonzero(~is_at_home & ~is_gone)
             targets.append(now.take(listed[split.name]))
         values = {"split": pa.concat_arrays(targets).dictionary_encode()}
-        self.add(PLACE, summary, rows=listed, values=values, splits=counts)
+        self.add(PLACE, summary, rows=listed, values=values, splits=counts, group_by=group_by)

@@ -1,0 +1,56 @@
+"""How a source differs from the dataset that was made of it, for `--append` and for `validate --against`."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from wds_tools.converting.matching import Match, Matcher, StoredClip
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.views import splits_now
+from wds_tools.format.files import family
+from wds_tools.format.metadata import canonical
+from wds_tools.sources.base import Entry, Layout, Source
+from wds_tools.units import some
+
+
+def how_it_differs(matcher: Matcher, entry: Entry, clip: StoredClip) -> str:
+    """For an entry that does not equal the clip."""
+    given, stored = matcher.both_metadata(entry, clip)
+    differences = []
+    for name in given | stored:
+        if canonical(given.get(name)) != canonical(stored.get(name)):
+            differences.append(f"{name} is {given.get(name)!r:.60} in the source but {stored.get(name)!r:.60} stored")
+    return some(differences, 3) or "its tensors are not the stored ones"
+
+
+def leaked_entries(dataset: Dataset, matches: Sequence[Match]) -> list[Match]:
+    """Those that the source holds out, but that were written to train and are still there."""
+    splits = cache(lambda: splits_now(dataset, "train"))
+    leaked = []
+    for match in matches:
+        entry, clip = match.entry, match.stored
+        is_held_out = (entry.table_if_appended or entry.table) != "train"
+        if is_held_out and clip and clip.table == "train" and splits()[clip.row].as_py() == "train":
+            leaked.append(match)
+    return leaked
+
+
+def changed_entries(source: Source, matcher: Matcher, matches: Sequence[Match]) -> Iterator[tuple[Entry, StoredClip]]:
+    """Of entries that equal no stored clip, each that one was made of all the same, with that clip.
+
+    The two have the same tensors, or the layout takes them for the same record. No other entry equals the clip.
+    """
+    left_over = {clip.key: clip for clip in matcher.unmatched() if not family(clip.table)}
+    suspects = []
+    for match in matches:
+        if namesakes := [clip for clip in match.namesakes if clip.key in left_over]:
+            suspects.append((match.entry, namesakes))
+
+    if isinstance(source, Layout):
+        for entry, namesakes in suspects:
+            if record := source.record_of(entry.meta):
+                yield from ((entry, clip) for clip in namesakes if source.record_of(clip.meta) == record)
+
+    by_digest = {clip.digest: clip for clip in left_over.values()}
+    to_read = [(entry, {clip.span for clip in namesakes}) for entry, namesakes in suspects if entry.size]
+    for (entry, _), digests in zip(to_read, matcher.digests(source, to_read), strict=True):
+        yield from ((entry, by_digest[digest]) for digest in digests if digest in by_digest)

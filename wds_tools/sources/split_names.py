@@ -1,0 +1,54 @@
+"""The names by which people's folders and files say which split they hold."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "training_dataset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validation_dataset", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "test_dataset"), "test"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+}
+_SPLIT_KEYS = ("split", "set", "subset", "partition", "fold")
+
+
+def without_key(name: str) -> str:
+    """In lower case. `split=val` gives `val`, and a partition by anything else gives empty text."""
+    key, is_partition, value = name.lower().partition("=")
+    if not is_partition:
+        return key
+    return value if key in _SPLIT_KEYS or key.endswith("_split") else ""
+
+
+def split_in_words(name: str) -> str | None:
+    """The split whose name this one begins or ends with, as `val2017` and `latents_val` do."""
+    words = re.findall(r"[^\W\d_]+", name)
+    return next((SPLIT_NAMES[word] for word in words[:1] + words[-1:] if word in SPLIT_NAMES), None)
+
+
+def splits_of_folders(paths: Sequence[Sequence[str]]) -> list[str | None]:
+    """For each list of nested names, the split that the innermost telling one gives, or None.
+
+    A name that only begins or ends with a split's counts beside one that does so with train's. Otherwise `crash_test`
+    or `dev_diaries` would be taken out of training.
+    """
+    distinct = set(map(tuple, paths))
+    parents_of_train = set()
+    for path in distinct:
+        for depth, name in enumerate(path):
+            if split_in_words(without_key(name)) == "train":
+                parents_of_train.add(path[:depth])
+
+    @cache
+    def split_of(path: tuple[str, ...]) -> str | None:
+        if not path:
+            return None
+        name = without_key(path[-1])
+        split = SPLIT_NAMES.get(name)
+        if split is None and path[:-1] in parents_of_train:
+            split = split_in_words(name)
+        outer = split_of(path[:-1])
+        return split if split not in (None, "train") else outer or split  # val/train holds pictures of trains
+
+    return [split_of(tuple(path)) for path in paths]
