@@ -288,3 +288,67 @@ def test_a_latent_table_is_split_by_its_videos(tmp_path):
     run("convert", builders.latent_table(tmp_path).source, tmp_path / "d")
     assert " of source_file" in run("split", tmp_path / "d", "test=0.4")
     assert not set(column(tmp_path / "d", "source_file")) & set(column(tmp_path / "d", "source_file", "test"))
+
+
+def test_a_group_that_one_append_writes_to_two_splits_is_held_out(split):
+    dest, held_out = split
+    with wds_tools.DatasetWriter(dest, append=True) as writer:
+        writer.write("c20", {"video": video(20)}, {"film": 9})
+        writer.write("c21", {"video": video(21)}, {"film": 9}, split="val")
+    assert films(dest)["val"] == {held_out, 9}
+    assert 9 not in films(dest)["train"]
+
+
+def test_repack_append_holds_out_the_destinations_own_clips_of_a_group(split, tmp_path):
+    source, held_out = split
+    dest = write(tmp_path / "other", [20])
+    append(dest, 21, {"film": held_out})
+    run("repack", source, dest, "--append")
+    assert held_out not in films(dest)["train"]
+    assert "c21" in column(dest, "clip", "val")
+
+
+def test_repack_append_refuses_a_val_clip_of_a_group_that_is_in_train(split, tmp_path):
+    dest, _ = split
+    source = write(tmp_path / "other", [20])
+    append(source, 21, {"film": min(films(dest)["train"])}, split="val")
+    assert "is in train" in run("repack", source, dest, "--append", status=1)
+
+
+def test_a_merge_holds_out_the_copies_of_held_out_clips(tmp_path):
+    one = write(tmp_path / "one")
+    other = write(tmp_path / "other")
+    run("split", one, "val=0.25")
+    run("repack", one, other, tmp_path / "both")
+    assert sorted(column(tmp_path / "both", "clip", "val")) == sorted(2 * column(one, "clip", "val"))
+
+
+def test_repack_append_knows_shared_rows_whose_numbers_a_drop_has_moved(tmp_path):
+    def prompted(numbers, **options):
+        with wds_tools.DatasetWriter(tmp_path / "s", references={"prompt": "prompts"}, **options) as writer:
+            for number in numbers:
+                row = writer.share("prompts", {"embedding": video(number)}, {"text": f"p{number}"})
+                writer.write(f"c{number}", {"video": video(number)}, {"prompt": row})
+
+    prompted(range(3))
+    run("repack", tmp_path / "s", tmp_path / "d")
+    run("drop", tmp_path / "s", "--where", "clip == c1")
+    prompted([3], append=True)
+    run("repack", tmp_path / "s", tmp_path / "d", "--append")
+    assert column(tmp_path / "d", "clip") == ["c0", "c2", "c3"]
+    texts = column(tmp_path / "d", "text", "shared/prompts")
+    assert [texts[row] for row in column(tmp_path / "d", "prompt")] == ["p0", "p2", "p3"]
+
+
+def test_repack_append_teaches_a_grouping_though_nothing_is_new(split, tmp_path):
+    source, held_out = split
+    dest = tmp_path / "copy"
+    run("repack", source, dest)
+    manifest = json.loads((dest / "dataset.json").read_text())
+    del manifest["group_by"]  # as the second release wrote it
+    (dest / "dataset.json").write_text(json.dumps(manifest))
+    run("repack", source, dest, "--append")
+    append(dest, 20, {"film": held_out})
+    assert "c20" in column(dest, "clip", "val")
+    run("log", dest)
+    run("validate", dest)

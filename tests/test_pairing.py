@@ -154,7 +154,10 @@ def test_a_dataset_that_trains_on_its_val_folder_takes_no_append(tmp_path):
     assert "belongs to val" in run("validate", tmp_path / "earlier", "--against", tmp_path / "s", status=1)
 
 
-@pytest.mark.parametrize("names", [["train/0", "val/0"], ["train-000", "val-000"]])
+@pytest.mark.parametrize(
+    "names",
+    [["train/0", "val/0"], ["train-000", "val-000"], ["shard-0", "val-0"], ["my-train-0-of-1", "my-val-0-of-1"]],
+)
 @pytest.mark.parametrize("flags", [[], ["--columns"]])
 def test_adopted_tars_are_split_by_their_names_and_get_keys_of_their_own(tmp_path, names, flags):
     for number, name in enumerate([*names, f"{names[0]}1"]):
@@ -167,3 +170,44 @@ def test_adopted_tars_are_split_by_their_names_and_get_keys_of_their_own(tmp_pat
     run("validate", tmp_path / "d", "--values")
     dataset = loaders.ShardDataset(tmp_path / "d")
     assert sorted(float(dataset.fetch(batch["__key__"][0])["npy"][0][0]) for batch in dataset) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("latent", "text"),
+    [
+        (torch.ones(2, 3), torch.ones(4, 5)),
+        ({"x": torch.ones(1), "mask": torch.ones(1)}, {"y": torch.ones(1), "mask": torch.ones(1)}),
+    ],
+)
+def test_halves_that_look_alike_are_refused_too(tmp_path, latent, text):
+    for clip in "ab":
+        save(tmp_path / f"s/{clip}.latent.pt", latent)
+        save(tmp_path / f"s/{clip}.embed.pt", text)
+    assert "--match latent='{id}.latent.pt'" in run("convert", tmp_path / "s", tmp_path / "d", status=2)
+
+
+def test_a_number_is_not_taken_for_a_hash(tmp_path):
+    for name in ["lat/cat_1", "lat/dog_1", "txt/cat_2", "txt/dog_3"]:
+        save(tmp_path / f"s/{name}.pt", {name[:3]: torch.ones(1)})
+    assert "_*" not in run("convert", tmp_path / "s", tmp_path / "d", status=2)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "source", "want"),
+    [("train2017/a", "test2017/b", "", {"test": ["test2017/b"]}), ("train/a", "val/b", "val", {"val": ["b"]})],
+)
+def test_a_split_folder_that_is_appended_alone_is_held_out(tmp_path, first, later, source, want):
+    save(tmp_path / f"s/{first}.pt", {"x": torch.ones(1)})
+    save(tmp_path / f"more/{later}.pt", {"x": torch.zeros(1)})
+    run("convert", tmp_path / "s", tmp_path / "d")
+    run("convert", tmp_path / "more" / source, tmp_path / "d", "--append")
+    assert splits(tmp_path / "d") == {"train": [first]} | want
+
+
+def test_a_file_that_was_moved_to_val_is_not_appended_beside_its_clip_in_train(tmp_path):
+    for number, clip in enumerate("ab"):
+        save(tmp_path / f"s/train/{clip}.pt", {"x": torch.full((1,), float(number))})
+    run("convert", tmp_path / "s", tmp_path / "d")
+    (tmp_path / "s/val").mkdir()
+    shutil.move(tmp_path / "s/train/b.pt", tmp_path / "s/val")
+    assert "has its tensors in train" in run("convert", tmp_path / "s", tmp_path / "d", "--append", status=1)

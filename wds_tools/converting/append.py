@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from wds_tools.converting.differences import changed_entries, how_it_differs, leaked_entries
+from wds_tools.converting.differences import changed_entries, how_it_differs, leaked_entries, moved_entries
 from wds_tools.converting.following import moves_to_follow
 from wds_tools.converting.matching import Match, Matcher, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.scan import Scan, skippable
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError, attempt
-from wds_tools.format.files import SHARED
+from wds_tools.format.files import SHARED, family
 from wds_tools.format.manifest import Manifest
 from wds_tools.sources import flag
-from wds_tools.sources.base import Layout, Source
+from wds_tools.sources.base import Entry, Layout, Source
 from wds_tools.sources.datasets import StoredDatasets
 from wds_tools.units import counted, some
 from wds_tools.writing.held_out import GroupRules, Move
@@ -42,6 +42,8 @@ def keep_new(
     progress: bool,
 ) -> list[Move]:
     """Take from `scan` the entries that the dataset already holds. Returns the moves that stored clips need."""
+    if isinstance(source, Layout):
+        _split_as_part_of(stored, source, scan.entries)
     for entry in scan.entries:
         entry.table = entry.table_if_appended or entry.table
     matcher = Matcher(dataset, stored, workers=workers or default_workers(scan.entries), progress=progress)
@@ -51,6 +53,7 @@ def keep_new(
         moves = moves_to_follow(source, dataset, matches, matcher.unmatched())
     else:
         _refuse_leaks(dataset, matches)
+        _refuse_moved(source, dataset, matcher, matches)
     _refuse_changed(source, matcher, matches)
 
     scan.entries = []
@@ -71,6 +74,13 @@ def keep_new(
     return moves
 
 
+def _split_as_part_of(stored: StoredClips, source: Layout, entries: Sequence[Entry]) -> None:
+    """The source may be the `val` folder of an earlier source, unless it is the very folder that train came from."""
+    in_train = {clip for (_, clip), clips in stored.by_id.items() if clips[0].table == "train"}
+    is_elsewhere = source.root.is_dir() and in_train.isdisjoint(entry.id for entry in entries)
+    source.split_by_folders(entries, [source.root.name] if is_elsewhere else [], in_train)
+
+
 def _repeats_an_id(match: Match) -> bool:
     return bool(match.namesakes) and match.entry.id_may_repeat and not match.stored and not match.error
 
@@ -79,7 +89,7 @@ def _with_faults(
     source: Source, dataset: Dataset, matcher: Matcher, matches: Sequence[Match]
 ) -> Iterator[tuple[Match, DataError | None]]:
     """Each entry that is not stored, and what keeps it from being appended."""
-    groups = GroupRules(dataset)
+    groups = GroupRules(dataset, followed=source.groupings if isinstance(source, StoredDatasets) else ())
     knows_metadata = isinstance(source, Layout | StoredDatasets)  # another may reveal more when it is read
     for match in matches:
         entry = match.entry
@@ -93,7 +103,7 @@ def _with_faults(
                 f"{how_it_differs(matcher, entry, namesake)}. An append never changes what is stored: give it a new "
                 "name, or convert again with --overwrite."
             )
-        if not fault and knows_metadata and entry.table == "train":
+        if not fault and knows_metadata and not family(entry.table):
             fault = attempt(entry.origin, groups.check, entry.meta, entry.table)
         yield match, fault
 
@@ -103,6 +113,14 @@ def _refuse_leaks(dataset: Dataset, matches: Sequence[Match]) -> None:
         raise DataError(
             f"{dataset.store.url} has {counted(len(leaked), 'clip')} in train that the source holds out, such as "
             f"{leaked[0].entry.origin}. An append moves no clip: convert again with --overwrite, or drop those clips."
+        )
+
+
+def _refuse_moved(source: Source, dataset: Dataset, matcher: Matcher, matches: Sequence[Match]) -> None:
+    for entry, clip in moved_entries(source, dataset, matcher, matches):
+        raise DataError(
+            f"{entry.origin} belongs to {entry.table}, but the dataset has its tensors in {clip.table}, as {clip.id}. "
+            "An append moves no clip: convert again with --overwrite, or drop that clip first."
         )
 
 

@@ -67,6 +67,8 @@ class Conversion:
         self._settings = settings
         self._existing = existing
         self._moves: list[Move] = []  # known once the plan is
+        if isinstance(source, StoredDatasets):
+            source.appends_to = existing
         self._manifest = _next_manifest(source, existing, settings.shard_size, settings.span)
 
     @cached_property
@@ -129,7 +131,7 @@ class Conversion:
         store = transaction.store
         plan = self._plan
         part = self._settings.part
-        if self._existing and not plan.tasks and not self._moves:
+        if self._existing and not self._changes_anything(self._existing):
             transaction.finish()
             notes = [*self._notes, "Nothing is new."]
             return summarize(store, self._existing.manifest, notes=notes, skipped=self._scan.skipped)
@@ -148,6 +150,10 @@ class Conversion:
         manifest, skipped = journal.commit(transaction)
         self._notes += [edit.summary for edit in manifest.edits if edit.revision == manifest.revision]
         return summarize(store, manifest, notes=self._notes, skipped=skipped)
+
+    def _changes_anything(self, existing: Dataset) -> bool:
+        learns_a_grouping = not set(self._manifest.groupings) <= set(existing.manifest.groupings)
+        return bool(self._plan.tasks or self._moves or learns_a_grouping)
 
     def _begin(self, transaction: Transaction) -> Journal:
         journal = self._journal(transaction)

@@ -1,5 +1,7 @@
 """How a source differs from the dataset that was made of it, for `--append` and for `validate --against`."""
 
+import posixpath
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -32,6 +34,28 @@ def leaked_entries(dataset: Dataset, matches: Sequence[Match]) -> list[Match]:
         if is_held_out and clip and clip.table == "train" and splits()[clip.row].as_py() == "train":
             leaked.append(match)
     return leaked
+
+
+def moved_entries(
+    source: Source, dataset: Dataset, matcher: Matcher, matches: Sequence[Match]
+) -> Iterator[tuple[Entry, StoredClip]]:
+    """New entries whose file was moved into or out of train's folder, each with the clip that it was stored as."""
+    splits = cache(lambda name: splits_now(dataset, name))
+    by_name = defaultdict(list)
+    for clip in matcher.unmatched():
+        if not family(clip.table):
+            by_name[posixpath.basename(clip.id)].append(clip)
+
+    suspects = []
+    for entry in (match.entry for match in matches if not match.stored and match.entry.size):
+        namesakes = by_name.get(posixpath.basename(entry.id), ())
+        across = [clip for clip in namesakes if (clip.table == "train") != (entry.table == "train")]
+        if across := [clip for clip in across if splits(clip.table)[clip.row].as_py() == clip.table]:
+            suspects.append((entry, across))
+
+    to_read = [(entry, {clip.span for clip in clips}) for entry, clips in suspects]
+    for (entry, clips), digests in zip(suspects, matcher.digests(source, to_read), strict=True):
+        yield from ((entry, clip) for clip in clips if clip.digest in digests)
 
 
 def changed_entries(source: Source, matcher: Matcher, matches: Sequence[Match]) -> Iterator[tuple[Entry, StoredClip]]:

@@ -115,9 +115,13 @@ class Layout(ABC):
         """Of the clip's file within the source. Folders in it that are named as splits decide the clip's split."""
         return entry.id
 
-    def split_by_folders(self, entries: Sequence[Entry]) -> None:
+    def split_by_folders(
+        self, entries: Sequence[Entry], within: Sequence[str] = (), beside: Iterable[str] = ()
+    ) -> None:
+        """`within` are folders above the source that count too, and `beside` the paths of clips that came earlier."""
         clips = [entry for entry in entries if not family(entry.table)]
-        splits = splits_of_folders([self.path_of(entry).split("/")[:-1] for entry in clips])
+        paths = [*map(self.path_of, clips), *beside]
+        splits = splits_of_folders([[*within, *path.split("/")[:-1]] if path else [] for path in paths])[: len(clips)]
         if self.lists_its_clips and "train" not in splits:
             return  # the user has listed these for training, whatever their folder was once for
         for entry, split in zip(clips, splits, strict=True):

@@ -1,5 +1,6 @@
 """Datasets as a source, which is what `repack` converts. Their clips come as the edits have left them."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -10,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from wds_tools.dataset.clips import ClipReader
+from wds_tools.dataset.clips import ClipReader, clip_digest
 from wds_tools.dataset.groups import group_labels, has_grouping, known_groups
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips
 from wds_tools.errors import DataError, attempt
-from wds_tools.format.clips import Clip
+from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.edits import BY_ID
 from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import ADOPTED, CUSTOM
@@ -37,6 +38,7 @@ class StoredDatasets:
         self.datasets = datasets
         self._where = where
         self._seed = shuffle
+        self.appends_to: Dataset | None = None
         self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
         for dataset in datasets:
             if dataset.layout == ADOPTED:
@@ -67,7 +69,7 @@ class StoredDatasets:
         return list(dict.fromkeys(found))
 
     def _with_groups_whole(self, part: Chosen) -> list[str]:
-        """The split of each of these clips. A group that one of the datasets holds out is held out from all."""
+        """The split of each of these clips. A clip or group that one of the datasets holds out is held out from all."""
         splits = pa.nulls(len(part.rows), pa.string())
         for number, other in enumerate(self.datasets):
             if part.table.name != "train" or number == part.dataset:
@@ -76,6 +78,7 @@ class StoredDatasets:
                 if grouping != BY_ID:  # ids mean nothing from one dataset to another
                     labels = group_labels(part.table, grouping).take(part.rows)
                     splits = pc.coalesce(splits, known_groups(other, grouping, other.revision).splits_for(labels))
+            splits = pc.coalesce(splits, _splits_of_copies(self.datasets[part.dataset], part, other))
         return list(splits.fill_null(part.table.name).to_pylist())
 
     def files(self) -> Iterator[StoredPath]:
@@ -88,7 +91,7 @@ class StoredDatasets:
                 chosen.append(Chosen(number, table, select_clips(table, self._where)))
         if not any(len(each.rows) for each in chosen):
             raise ValueError(f"No clip matches where={self._where!r:.200}.")
-        shared = SharedRows(self.datasets, chosen)
+        shared = SharedRows(self.datasets, chosen, self.appends_to)
         for part, ids in shared.kept:
             for entry, new_id in zip(self._entries(part), ids, strict=True):
                 entry.id = new_id
@@ -130,6 +133,27 @@ class StoredDatasets:
             if (number, table) not in readers:
                 readers[number, table] = ClipReader(self.datasets[number], self.datasets[number].table(table))
             yield attempt(entry.origin, readers[number, table].read, row)
+
+
+def _splits_of_copies(dataset: Dataset, part: Chosen, other: Dataset) -> Any:
+    """For each of these clips, the split in which `other` holds out one with its id and tensors, or null."""
+    ids = part.table.clip_column("clip").take(part.rows)
+    reader = ClipReader(dataset, part.table)
+    splits: list[str | None] = [None] * len(ids)
+    for table in (other.table(split) for split in other.splits if split != "train"):
+        their_ids = table.clip_column("clip")
+        their_reader = ClipReader(other, table)
+        namesakes = np.flatnonzero(np.asarray(pc.is_in(their_ids, ids))).tolist()
+        held_out = {(their_ids[row].as_py(), _digest(their_reader, row)) for row in namesakes}
+        for place in np.flatnonzero(np.asarray(pc.is_in(ids, their_ids))).tolist():
+            if (ids[place].as_py(), _digest(reader, int(part.rows[place]))) in held_out:
+                splits[place] = table.name
+    return pa.array(splits, pa.string())
+
+
+def _digest(reader: ClipReader, row: int) -> int | DataError:
+    """A clip that cannot be read equals no other. The repack reports it when it comes to it."""
+    return attempt("", lambda: clip_digest(CheckedClip(reader.read(row)), sys.maxsize))
 
 
 def _check_adopted(dataset: Dataset) -> None:

@@ -12,7 +12,7 @@ from wds_tools.names import free_name
 from wds_tools.sources.pairing import ID, NamePattern, count_pairs
 from wds_tools.units import counted, some
 
-UNPAIRED_OPTION = (False, "", "make a clip of each file, even if the files are of kinds that share no tensor")
+UNPAIRED_OPTION = (False, "", "make a clip of each file, even if the files are of different kinds")
 _MOST_KINDS_PAIRED = 4
 _FILES_TRIED = 2000  # of each kind
 
@@ -24,11 +24,14 @@ class Kinds:
 
     def __init__(self) -> None:
         self._files: dict[_Tensors, list[str]] = {}
+        self._bare_shapes: dict[str, set[tuple[int, ...]]] = {}  # by the last word of the files' names
 
     def add(self, path: str, shapes: Mapping[str, Sequence[int]]) -> None:
         tensors = frozenset((name, len(shape) if name == BARE else 0) for name, shape in shapes.items())
         if tensors:
             self._files.setdefault(tensors, []).append(path)
+        if BARE in shapes:
+            self._bare_shapes.setdefault(_last_word(path), set()).add(tuple(shapes[BARE]))
 
     def _kinds(self) -> list[tuple[list[str], list[str]]]:
         """The names of each kind's tensors, and its files."""
@@ -39,24 +42,49 @@ class Kinds:
                 tensors |= related
                 paths += kinds.pop(related)
             kinds[tensors] = paths
-        named = [(sorted({name for name, _ in tensors}), sorted(paths)) for tensors, paths in kinds.items()]
-        return sorted(named, key=lambda kind: ("latent" not in kind[1][0].lower(), kind[1][0]))
+        return _in_order([(sorted({name for name, _ in tensors}), paths) for tensors, paths in kinds.items()])
+
+    def _finer_kinds(self) -> list[tuple[list[str], list[str]]]:
+        """Halves that look alike: each has a tensor of its own beside a common one, or is bare with its own shapes."""
+        if len(self._files) > _MOST_KINDS_PAIRED or len(self._bare_shapes) > _MOST_KINDS_PAIRED:
+            return []
+        if self._bare_shapes:
+            if any(one & other for one, other in itertools.combinations(self._bare_shapes.values(), 2)):
+                return []
+            paths = [path for paths in self._files.values() for path in paths]
+            words = [word for word in self._bare_shapes if word.isalpha()]
+            return _in_order([([BARE], [path for path in paths if _last_word(path) == word]) for word in words])
+        if any(one < other for one, other in itertools.permutations(self._files, 2)):
+            return []
+        return _in_order([(sorted(name for name, _ in tensors), paths) for tensors, paths in self._files.items()])
 
     def refuse_several(self, source: Any) -> None:
         kinds = self._kinds()
+        are_surely_apart = len(kinds) > 1 and any(names != [BARE] for names, _ in kinds)  # not images beside videos
+        if len(kinds) < 2:
+            kinds = self._finer_kinds()
         if len(kinds) < 2:
             return
         patterns = _patterns_for([paths for _, paths in kinds])
-        are_bare_arrays = all(names == [BARE] for names, _ in kinds)
-        if are_bare_arrays and not patterns:  # such as images beside videos
+        if not patterns and not are_surely_apart:
             return
         found = [f"{counted(len(paths), 'file')} such as {paths[0]}, with {some(names, 3)}" for names, paths in kinds]
         flags = _as_flags(patterns) if patterns else f"--match NAME=PATTERN for each kind, as in video='{ID}.latent.pt'"
         raise ValueError(
-            f"{source} has files of {len(kinds)} kinds that have no tensor in common: {'; '.join(found[:5])}. "
+            f"{source} has files of {len(kinds)} kinds, with different tensors: {'; '.join(found[:5])}. "
             f"If they are parts of the same clips, pair them: {flags}. "
             "If each file is a whole clip, pass --unpaired. Move files that are neither out of the source."
         )
+
+
+def _last_word(path: str) -> str:
+    return re.split(r"[._/-]", path.rpartition(".")[0])[-1]
+
+
+def _in_order(kinds: list[tuple[list[str], list[str]]]) -> list[tuple[list[str], list[str]]]:
+    """With the latents first, and each kind's files sorted."""
+    kinds = [(names, sorted(paths)) for names, paths in kinds]
+    return sorted(kinds, key=lambda kind: ("latent" not in kind[1][0].lower(), kind[1][0]))
 
 
 def _patterns_for(kinds: list[list[str]]) -> list[str] | None:
@@ -71,8 +99,10 @@ def _patterns_for(kinds: list[list[str]]) -> list[str] | None:
 
     tried = [path for paths in kinds for path in paths[:_FILES_TRIED]]
     choices = []
+    are_numbered = all(re.search(r"[_-]\d{1,6}\.\w+$", name) for own in names for name in own)
+    wildcards = [""] if are_numbered else ["", "_*", "-*"]  # cat_1 is not cat with a hash
     for folder, beginning, ending in zip(folders, beginnings, endings, strict=True):
-        choices.append([f"{folder}{beginning}{ID}{hashed}{ending}" for hashed in ("", "_*", "-*")])
+        choices.append([f"{folder}{beginning}{ID}{wildcard}{ending}" for wildcard in wildcards])
     needed = min(min(map(len, kinds)), _FILES_TRIED) / 2
     for patterns in sorted(itertools.product(*choices), key=lambda each: "".join(each).count("*")):
         are_usable = all(pattern.count(ID) == 1 and pattern.count("*") < 2 for pattern in patterns)

@@ -26,8 +26,9 @@ class Chosen(NamedTuple):
 class SharedRows:
     """`kept` has the rows to write, each with its new id. The converter numbers them in that order."""
 
-    def __init__(self, datasets: Sequence[Dataset], clips: Sequence[Chosen]) -> None:
+    def __init__(self, datasets: Sequence[Dataset], clips: Sequence[Chosen], appends_to: Dataset | None) -> None:
         self._datasets = datasets
+        self._appends_to = appends_to
         self._clips = clips
         self.kept: list[tuple[Chosen, list[str]]] = []
         self._new_ids: dict[tuple[int, str], dict[int, str]] = {}  # by dataset and table, then by the old number
@@ -46,10 +47,11 @@ class SharedRows:
     def _renumber(self, name: str, tables: dict[int, Table]) -> None:
         """Rows that only dropped clips used go. Equal rows of several datasets or ranks become one."""
         ids_by_content: dict[tuple[Content, str], str] = {}
-        taken: set[str] = set()
+        stored = self._stored_numbers(name)
+        taken = {each for ids in stored.values() for each in ids}
         for number, table in tables.items():
             merges = len(tables) > 1 or bool(table.info.numbered_by_id)
-            contents = _contents(table) if merges else []
+            contents = _contents(table) if merges or stored else []
             new_ids = self._new_ids[number, name] = {}
             rows = []
             ids = []
@@ -59,13 +61,27 @@ class SharedRows:
                 if merges and (contents[row], own_id) in ids_by_content:
                     new_ids[row] = ids_by_content[contents[row], own_id]
                     continue
-                new_ids[row] = free_name(own_id or str(len(taken)), taken)
+                if not own_id and stored and stored.get(contents[row]):
+                    new_ids[row] = stored[contents[row]].pop(0)
+                else:
+                    new_ids[row] = free_name(own_id or str(len(taken)), taken)
                 taken.add(new_ids[row])
                 rows.append(row)
                 ids.append(new_ids[row])
                 if merges:
                     ids_by_content[contents[row], own_id] = new_ids[row]
             self.kept.append((Chosen(number, table, np.array(rows, np.int64)), ids))
+
+    def _stored_numbers(self, name: str) -> dict[Content, list[str]]:
+        """The ids that an earlier repack gave to rows without a name. They hold, whatever was dropped since."""
+        if not self._appends_to or not self._appends_to.has_table(name):
+            return {}
+        table = self._appends_to.table(name)
+        stored: dict[Content, list[str]] = {}
+        for row, (row_id, content) in enumerate(zip(table.ids(np.arange(len(table))), _contents(table), strict=True)):
+            if row_id == str(row):
+                stored.setdefault(content, []).append(row_id)
+        return stored
 
     def _needed_rows(self, number: int, table: Table) -> np.ndarray:
         """A trainer may know a row by its place, as with a null prompt, so rows that no clip ever used stay."""

@@ -21,9 +21,13 @@ def without_key(name: str) -> str:
     return value if key in _SPLIT_KEYS or key.endswith("_split") else ""
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", name))
+
+
 def split_in_words(name: str) -> str | None:
     """The split whose name this one begins or ends with, as `val2017` and `latents_val` do."""
-    words = re.findall(r"[^\W\d_]+", name)
+    words = _words(name)
     return next((SPLIT_NAMES[word] for word in words[:1] + words[-1:] if word in SPLIT_NAMES), None)
 
 
@@ -31,7 +35,7 @@ def splits_of_folders(paths: Sequence[Sequence[str]]) -> list[str | None]:
     """For each list of nested names, the split that the innermost telling one gives, or None.
 
     A name that only begins or ends with a split's counts beside one that does so with train's. Otherwise `crash_test`
-    or `dev_diaries` would be taken out of training.
+    or `dev_diaries` would be taken out of training. A numbered `val` can mean nothing else, so it always counts.
     """
     distinct = set(map(tuple, paths))
     parents_of_train = set()
@@ -46,7 +50,8 @@ def splits_of_folders(paths: Sequence[Sequence[str]]) -> list[str | None]:
             return None
         name = without_key(path[-1])
         split = SPLIT_NAMES.get(name)
-        if split is None and path[:-1] in parents_of_train:
+        is_numbered_val = _words(name) in (["val"], ["valid"], ["validation"])
+        if split is None and (is_numbered_val or path[:-1] in parents_of_train):
             split = split_in_words(name)
         outer = split_of(path[:-1])
         return split if split not in (None, "train") else outer or split  # val/train holds pictures of trains

@@ -1,6 +1,6 @@
 """Keeping appended clips with their groups. It is done at the commit, since a split may come while ranks write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import pyarrow.compute as pc
 
 from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.groups import (
+    Groups,
     count_moved,
     group_labels,
     has_grouping,
     known_groups,
     label_of,
+    labels_of_clips,
     moves_out_of_train,
     stored_column,
 )
@@ -46,8 +48,10 @@ def _no_group(grouping: str) -> str:
 class GroupRules:
     """Refuses, before a clip is written, what the commit could not put right."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, followed: Collection[str] = ()) -> None:
+        """`followed` are groupings by which the new clips' source was split. What it holds out leaves train."""
         self._dataset = dataset
+        self._followed = followed
         self._columns: dict[str, str] = {}  # by grouping
         self._trained = cache(self._groups_in_train)
         for grouping in dataset.manifest.groupings:
@@ -64,7 +68,11 @@ class GroupRules:
             value = meta.get(column)
             if split == "train" and value is None:
                 raise DataError(f"it has no {column}, but {_no_group(column)}")
-            if split != "train" and label_of(value, grouping) in self._trained(grouping):
+            if (
+                split != "train"
+                and grouping not in self._followed
+                and label_of(value, grouping) in self._trained(grouping)
+            ):
                 raise DataError(
                     f"it is meant for {split}, but the dataset was split by {column}, and {value!r:.100} is in train. "
                     "Write it to train, or leave it out"
@@ -80,6 +88,8 @@ def place_appended(transaction: Transaction, manifest: Manifest, followed: Seque
         _follow(draft, followed)
     for grouping in manifest.groupings:
         _hold_out(draft, grouping)
+        if grouping != BY_ID:  # ids mean nothing from one source to another
+            _join_newly_held_out(draft, grouping, followed)
     transaction.reserve(draft.files)
     for path, data in draft.files.items():
         transaction.files.write(path, data)
@@ -115,3 +125,19 @@ def _hold_out(draft: Draft, grouping: str) -> None:
     moves = moves_out_of_train(draft, pc.if_else(is_new, targets, None))
     if moves:
         draft.place(f"Held out {counted(count_moved(moves), 'appended clip')}, going by {grouping}.", moves)
+
+
+def _join_newly_held_out(draft: Draft, grouping: str, followed: Sequence[Move]) -> None:
+    """A group of which this append holds a clip out leaves train altogether."""
+    are_touched = []
+    for split in draft.splits:
+        is_new = draft.dataset.written_table(split.name).revisions()[split.rows] == draft.revision
+        are_touched.append(is_new | np.isin(split.rows, [move.row for move in followed if move.table == split.name]))
+    is_touched = np.concatenate(are_touched)
+    labels = labels_of_clips(draft, grouping)
+    splits = draft.splits_of_clips()
+    has_left = is_touched & np.asarray(pc.not_equal(splits, "train"))
+
+    groups = Groups.of(labels.filter(has_left), splits.filter(has_left))
+    if moves := moves_out_of_train(draft, groups.splits_for(labels)):
+        draft.place(f"Held out {counted(count_moved(moves), 'more clip')}, going by {grouping}.", moves)
