@@ -261,6 +261,7 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
     add("dest", metavar="DEST", help="a new folder or URL")
     add("--where", action="append", metavar="CONDITION", help="keep only clips that match, as in 'score >= 0.3'")
     add("--shuffle", type=int, metavar="SEED", help="write the clips in a random order")
+    add("--by-shape", action="store_true", help='store clips of one shape together, for shuffle="blocks" with buckets')
     _add_writing_options(add)
 
 

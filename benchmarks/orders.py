@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ import wds_tools
 from benchmarks.children import memory_of
 from benchmarks.figures import print_figures
 from benchmarks.scale import many_clips
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
-from loaders.order.packed import PackedOrder, Packs
+from loaders.order.cursor import Cursor
+from loaders.order.packed import make_packs
+from loaders.order.sampling import Everything
+from loaders.state.encoding import make_state
+from loaders.state.saved import Saved
 
 _WINDOW = loaders.Windows(4)
 _WHOLE = loaders.Windows(patch=(1, 2, 2))
@@ -47,8 +50,8 @@ def _write_videos(dest: Path, count: int) -> None:
             writer.write(number, {"video": video}, {"caption": "", "weight": 2 * random.random()})
 
 
-def _dataset(location: str, order: str) -> Any:
-    options = {"batch_size": 32, "rank": 3, "world_size": 8} | ORDERS[order]
+def _dataset(location: str, order: str, world_size: int = 8) -> Any:
+    options = {"batch_size": 32, "rank": 3, "world_size": world_size} | ORDERS[order]
     if order != "mix":
         return loaders.ShardDataset(location, **options)
     halves = [loaders.ShardDataset(location, where=[("weight", side, 1)], **options) for side in ("<", ">=")]
@@ -57,8 +60,11 @@ def _dataset(location: str, order: str) -> Any:
     return mix
 
 
-def start_once(location: str, order: str, step: int) -> None:
-    """In a process of its own: print the seconds to the first batch, and the peak private MB above the imports."""
+def start_once(location: str, order: str, state: int | dict[str, Any]) -> None:
+    """In a process of its own: print the seconds to the first batch, and the peak private MB above the imports.
+
+    It starts from a state, or from a step.
+    """
     before = peak = memory_of(os.getpid(), "Anonymous")
     is_done = threading.Event()
 
@@ -70,8 +76,10 @@ def start_once(location: str, order: str, step: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
     loader = loaders.Loader(_dataset(location, order))
-    loader.seek(step)
-    loader.load_state_dict(loader.state_dict())
+    if isinstance(state, int):
+        loader.seek(state)
+        state = loader.state_dict()
+    loader.load_state_dict(state)
     next(iter(loader))
     seconds = time.perf_counter() - started
     peak = max(peak, memory_of(os.getpid(), "Anonymous"))
@@ -79,12 +87,14 @@ def start_once(location: str, order: str, step: int) -> None:
     print(json.dumps([seconds, (peak - before) / 1e6]))
 
 
-def starting(root: Path) -> Iterator[str]:
-    def start(millions: int, order: str, step: int) -> list[float]:
-        call = f"from benchmarks.orders import start_once; start_once({f'{root}/{millions}/all'!r}, {order!r}, {step})"
-        environment = os.environ | {"XDG_CACHE_HOME": str(root)}
-        return list(json.loads(subprocess.check_output([sys.executable, "-c", call], env=environment)))
+def _start(root: Path, millions: int, order: str, state: int | dict[str, Any]) -> list[float]:
+    call = f"from benchmarks.orders import start_once; start_once({f'{root}/{millions}/all'!r}, {order!r}, {state!r})"
+    environment = os.environ | {"XDG_CACHE_HOME": str(root)}
+    return list(json.loads(subprocess.check_output([sys.executable, "-c", call], env=environment)))
 
+
+def starting(root: Path) -> Iterator[str]:
+    start = partial(_start, root)
     for millions in (1, 10):
         many_clips(root / str(millions), 1000 * millions, write=_write_videos)
         start(millions, "plain", 0)  # caches the index
@@ -99,6 +109,29 @@ def starting(root: Path) -> Iterator[str]:
         )
 
 
+def _state_after(location: str, order: str, world_sizes: Sequence[int]) -> dict[str, Any]:
+    """Of a run that has had a leg on each of these, and is now in the middle of its epoch."""
+    cursor = Cursor()
+    for world_size in world_sizes:
+        schedule = _dataset(location, order, world_size).schedule
+        cursor = schedule.advance(schedule.settled(cursor), schedule.epoch_steps() // (2 * len(world_sizes)))
+    return make_state(schedule, Saved(cursor))
+
+
+def legs(root: Path) -> Iterator[str]:
+    """A resume on 10 million samples in the fifth leg of an epoch, beside one in its only leg."""
+    many_clips(root / "10", 10_000, write=_write_videos)
+    _start(root, 10, "plain", 0)  # caches the index
+    os.environ["XDG_CACHE_HOME"] = str(root)
+    for order in ("buckets", "token budget", "weights in buckets"):
+        states = [_state_after(f"{root}/10/all", order, sizes) for sizes in ([8], [4, 5, 6, 7, 8])]
+        one, five = np.median([[_start(root, 10, order, state) for state in states] for _ in range(3)], axis=0)
+        yield (
+            f"{order}: one leg {one[0]:.2f} s, {one[1]:.0f} MB; five legs {five[0]:.2f} s, {five[1]:.0f} MB; "
+            f"{five[0] / one[0]:.1f}x, {five[1] / one[1]:.1f}x; its state has {len(json.dumps(states[1])):,} bytes"
+        )
+
+
 _BUDGET = 32_768
 _LENGTHS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
     "uniform, up to a quarter of the budget": lambda random, count: random.integers(64, _BUDGET // 4, count),
@@ -109,8 +142,8 @@ _LENGTHS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
 
 
 def _our_packs(lengths: np.ndarray) -> int:
-    order = PackedOrder(Packs(lengths, _BUDGET, 1024), Batching(seed=0, world_size=1))
-    return sum(len(order.examples(Cursor(), step, 0).numbers) > 0 for step in range(order.steps(Cursor())))
+    _, packs = make_packs(Everything(len(lengths)), lengths, _BUDGET, 1024)
+    return sum(len(packs.places(np.array([pack]), 0)) > 0 for pack in range(packs.count))
 
 
 def _grains_packs(lengths: np.ndarray, packer: str, bins: int) -> int:
@@ -172,4 +205,4 @@ def loading(root: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print_figures(__doc__, [starting, packing, loading])
+    print_figures(__doc__, [starting, legs, packing, loading])

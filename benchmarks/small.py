@@ -19,11 +19,12 @@ from benchmarks.readers import READERS, Case
 from benchmarks.scale import bench_bucket
 from benchmarks.servers import delayed, s3_client
 from benchmarks.workloads import Small, make_source
-from loaders.order.base import Cursor, Order
-from loaders.order.batching import Batching
-from loaders.order.blocks import BlockOrder
+from loaders.order.arranging import Shuffle
+from loaders.order.base import Steps
+from loaders.order.blocks import BlockSteps
+from loaders.order.dealing import Dealing
 from loaders.order.lanes import make_lanes
-from loaders.order.plain import PlainOrder
+from loaders.order.plain import PlainSteps
 from wds_tools.editing.indexing import index
 from wds_tools.storage.s3 import S3Store
 
@@ -33,8 +34,8 @@ SAMPLES, SAMPLE_BYTES, VIDEO_SAMPLES, CLASS_SAMPLES = 1_000_000, 18_432, 100, 10
 BATCH, STEPS, STRETCH = 256, 1000, 100
 
 
-def _steps_of(order: Order) -> list[np.ndarray]:
-    return [order.examples(Cursor(), step, 0).numbers for step in range(STEPS)]
+def _steps_of(steps: Steps) -> list[np.ndarray]:
+    return [steps.share(0, steps.advance(0, step), 0).places for step in range(STEPS)]
 
 
 def _webdataset_steps(ranks: int, workers: int, buffer: int) -> list[np.ndarray]:
@@ -59,11 +60,10 @@ def _variety(steps: Iterable[np.ndarray], group_size: int) -> float:
 
 def mixing(root: Path) -> Iterator[str]:
     """Our orders are the same on any number of ranks, so they are measured on one."""
-    batching = Batching(world_size=1, seed=0)
-    ways = {"the global shuffle": _steps_of(PlainOrder(SAMPLES, BATCH, batching))}
+    ways = {"the global shuffle": _steps_of(PlainSteps(SAMPLES, BATCH, Shuffle(0), Dealing(1)))}
     for lanes in (64, 256):
         dealt = make_lanes(np.arange(SAMPLES + 1) * SAMPLE_BYTES, lanes, seed=0)
-        ways[f"blocks, {lanes} lanes"] = _steps_of(BlockOrder(dealt, BATCH, batching))
+        ways[f"blocks, {lanes} lanes"] = _steps_of(BlockSteps(dealt, BATCH, 0, Dealing(1)))
     for ranks in (1, 8):
         ways[f"webdataset, {ranks} x 4 workers, buffers of 1,000"] = _webdataset_steps(ranks, 4, 1000)
     for name, steps in ways.items():

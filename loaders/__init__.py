@@ -7,11 +7,12 @@ from loaders.mix import Mix
 from loaders.planning.field import Built, Field
 from loaders.recipes import parts
 from loaders.recipes.audio_text import AudioText
-from loaders.recipes.base import Examples, Recipe
+from loaders.recipes.base import Examples
 from loaders.recipes.collated import Collated
 from loaders.recipes.decoding import decode
 from loaders.recipes.latent_blocks import LatentBlocks
 from loaders.recipes.musubi_latents import MusubiLatents
+from loaders.recipes.recipe import Recipe
 from loaders.recipes.sd_latents import SdLatents
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents

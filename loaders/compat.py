@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing.context import get_spawning_popen
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-_ACCELERATE_LOADERS = "accelerate.data_loader"
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 # The functions behind those of webdataset's stages that give one batch out for one batch in.
 _ONE_TO_ONE_STAGES = {"_map", "_map_dict", "_map_tuple", "_to_tuple", "_rename"}
@@ -35,60 +35,57 @@ def stop_workers(loader: DataLoader[Any]) -> None:
         iterator._shutdown_workers()
 
 
-def uncounted_stage(pipeline: Any) -> str | None:
-    """The first of webdataset's stages after which one batch in is not one batch out."""
+def uncounted_stage(pipeline: Any, *, may_go_on: bool = False) -> str | None:
+    """The first of webdataset's stages after which one batch in is not one batch out.
+
+    With `may_go_on`, `with_epoch` does not count as one.
+    """
     for stage in pipeline.pipeline[1:]:
         function = getattr(stage, "f", stage)
         name = str(getattr(function, "__name__", type(function).__name__))
         is_webdatasets = getattr(function, "__module__", "") == "webdataset.filters"
         if not is_webdatasets or name not in _ONE_TO_ONE_STAGES:
             return "slice" if name == "islice" else name.lstrip("_")
-    if pipeline.repetitions != 1:
+    if pipeline.repetitions != 1 and not (may_go_on and has_own_epochs(pipeline)):
         return "repeat or with_epoch"
     return None
 
 
-def _calling_frames(module: str) -> Iterator[FrameType]:
-    """Those of this thread's frames that run code of `module`, the innermost first."""
+def has_own_epochs(pipeline: Any) -> bool:
+    """Whether `with_epoch` has given its passes a length."""
+    return bool(pipeline.repetitions == sys.maxsize and pipeline.nsamples > 0)
+
+
+def calling_frames(*packages: str) -> Iterator[FrameType]:
+    """Those of this thread's frames that run code of these modules or packages, the innermost first.
+
+    It is only for an adapter whose framework has no hook for a documented use.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_globals.get("__name__") == module:
+        if f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{each}." for each in packages)):
             yield frame
         frame = frame.f_back
 
 
-def is_under_accelerate_loader() -> bool:
-    """Whether a loader that Accelerate has prepared is iterating the caller."""
-    for frame in _calling_frames(_ACCELERATE_LOADERS):
-        skips_only = type(frame.f_locals.get("self")).__name__ == "SkipDataLoader"
-        if not skips_only:
-            return True
-    return False
+def is_starting_a_process() -> bool:
+    """Whether something is being pickled for a process that multiprocessing spawns."""
+    return get_spawning_popen() is not None
 
 
-def is_asked_by_skip_first_batches() -> bool:
-    """Whether Accelerate's `skip_first_batches` is what called the caller."""
-    asker = sys._getframe(2)
-    return asker.f_code.co_name == "skip_first_batches" and asker.f_globals.get("__name__") == _ACCELERATE_LOADERS
+def store_of_default_group() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
-def epoch_of_transformers_trainer() -> int | None:
-    """The epoch that a Hugging Face Trainer is resuming, if one is among the callers."""
-    for frame in _calling_frames("transformers.trainer"):
-        if type(frame.f_locals.get("epoch")) is int:
-            return int(frame.f_locals["epoch"])
-    return None
-
-
-def is_told_by_lightning() -> bool:
-    """Whether Lightning, which tells every loader of each epoch that it begins, is what called the caller."""
-    teller = sys._getframe(2)
-    return teller.f_code.co_name == "_set_sampler_epoch" and "lightning" in teller.f_globals.get("__name__", "")
-
-
-def is_told_by_torchdata() -> bool:
-    """Whether torchdata's StatefulDataLoader is what called the caller."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torchdata.")
+@contextmanager
+def as_accelerates_loader(gradient_state: Any, loader: object) -> Iterator[None]:
+    """Accelerate reads `end_of_dataloader` and `remainder` from the loader that was last added."""
+    gradient_state._add_dataloader(loader)
+    try:
+        yield
+    finally:
+        if vars(gradient_state):  # or Accelerate has been reset meanwhile
+            gradient_state._remove_dataloader(loader)
 
 
 @cache

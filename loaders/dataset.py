@@ -8,22 +8,23 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from loaders.adapters.map_style import MapOfBatches, MapOfExamples
 from loaders.batches import Batches
-from loaders.map_style import MapStyle
+from loaders.examples.bucket_sizes import SizeOfShape
+from loaders.examples.fetching import plan_fetch
+from loaders.examples.settings import Settings
+from loaders.pipeline import read_now
 from loaders.planning.field import Field
+from loaders.ranks import GivenRanks
 from loaders.reading.disk_cache import DiskCache
 from loaders.reading.file_reader import make_reader
 from loaders.recipes import default_recipe
-from loaders.recipes.base import Recipe
-from loaders.schedules.bucket_sizes import SizeOfShape
-from loaders.schedules.fetching import plan_fetch
-from loaders.schedules.ranks import GivenRanks
-from loaders.schedules.settings import Settings, lanes_for
-from loaders.schedules.split import SplitSchedule
+from loaders.recipes.recipe import AnyRecipe, completed
+from loaders.split_schedule import SplitSchedule
 from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import open_dataset
+from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import Condition
-from wds_tools.format.files import SHARED
 from wds_tools.names import beside
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.units import parse_size, require_integer
@@ -40,17 +41,18 @@ class ShardDataset(Batches):
     def __init__(
         self,
         location: Location,
-        recipe: Recipe | None = None,
+        recipe: AnyRecipe | None = None,
         *,
         split: str = "train",
         batch_size: int | Callable[[tuple[int, ...]], int] = 1,
         shuffle: bool | Literal["blocks"] = True,
-        lanes: int = 64,
+        lanes: int | None = None,
         seed: int = 0,
         drop_last: bool = False,
         even: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         bucket: bool = False,
         max_tokens: int | None = None,
         pack: bool = False,
@@ -60,7 +62,7 @@ class ShardDataset(Batches):
         cache_dir: Location | None = None,
         cache_size: int | str | None = None,
         verify: bool = True,
-        revision: int | None = None,
+        revision: int | Literal["newest"] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if not callable(batch_size):
@@ -69,20 +71,26 @@ class ShardDataset(Batches):
         require_integer("seed", seed, -(1 << 63))
         if max_tokens is not None:
             require_integer("max_tokens", max_tokens, 1)
-        if recipe is not None and (isinstance(recipe, type) or not hasattr(recipe, "plan")):
-            raise ValueError(f"recipe must be an object such as loaders.TensorRows(), got {recipe!r}")
+        if recipe is not None:
+            completed(recipe)  # refuses anything else before the dataset is opened
+        if isinstance(shuffle, str) and shuffle != "blocks":
+            raise ValueError(f'shuffle must be True, False or "blocks", got {shuffle!r}')
+        if isinstance(revision, str) and revision != "newest":
+            raise ValueError(f'revision must be a number or "newest", got {revision!r}')
         if cache_size is not None and cache_dir is None:
             raise ValueError("cache_size needs a cache_dir.")
         cache_limit = None if cache_size is None else parse_size(cache_size)
-        ranks = GivenRanks(rank, world_size)
+        ranks = GivenRanks.of(rank, world_size, group)
 
-        stored = open_dataset(location, revision=revision, storage_options=storage_options, cache_dir=cache_dir)
+        number = None if isinstance(revision, str) else revision
+        stored = open_dataset(location, revision=number, storage_options=storage_options, cache_dir=cache_dir)
         settings = Settings(
             split=split,
             recipe=default_recipe(stored) if recipe is None else recipe,
             batch_size=SizeOfShape(batch_size) if callable(batch_size) else int(batch_size),
             shuffle=bool(shuffle),
-            lanes=lanes_for(shuffle, lanes),
+            in_blocks=shuffle == "blocks",
+            lanes=lanes,
             seed=int(seed),
             drop_last=bool(drop_last),
             even=bool(even),
@@ -92,21 +100,24 @@ class ShardDataset(Batches):
             weights=weights,
             where=where,
             skip_bad=int(skip_bad),
+            follows_job=number is None,
+            takes_up_edits=revision == "newest",
         )
         disk = DiskCache.open(stored.cache_dir, cache_limit) if stored.cache_dir else None
         reader = make_reader(stored, verify=bool(verify), disk=disk)
         stored.preload(split)
         super().__init__(SplitSchedule(stored, settings, ranks, reader))
-        if settings.lanes and rank is not None and world_size is not None:
-            self.schedule.order()  # refuses a world size that does not divide the lanes
-        could_use_blocks = settings.shuffle and settings.suits_blocks and not settings.lanes
+        if ranks.world_size:
+            settings.lanes_for(ranks.world_size)  # refuses a world size that does not divide the lanes
+        could_use_blocks = settings.shuffle and settings.suits_blocks and not (settings.in_blocks or settings.bucket)
         if reader.remote and could_use_blocks and (advice := small_samples_advice(stored.table(split))):
             warnings.warn(advice, stacklevel=2)
 
     @property
     def num_examples(self) -> int:
         """Examples in an epoch, over all ranks, with the copies that weights make."""
-        return self.schedule.catalog().ordering.count
+        catalog = self.schedule.catalog()
+        return catalog.grouping(catalog.batching(1)).line.count
 
     def clips(self) -> Any:
         """An Arrow table of the split's clips: `clip`, `key`, `steps` and the metadata."""
@@ -129,18 +140,21 @@ class ShardDataset(Batches):
 
     def fetch(self, clip: str | int | Iterable[str | int], **draws: Any) -> dict[str, Any]:
         """A batch of one example, or of a list, by clip id or key. `draws` fix what is random, or recipe options."""
-        plan = plan_fetch(self.schedule.catalog(), _as_names(clip), self.shared_epoch.epoch_now(), draws)
-        return self.schedule.read_now(plan)
+        plan = plan_fetch(self.schedule.catalog(), _as_names(clip), self.epochs.current.epoch, draws)
+        return read_now(self.schedule, plan)
 
-    def as_map(self) -> MapStyle:
-        """A map-style torch Dataset of the examples, for a trainer that brings its own sampler."""
+    def as_map(self, *, batches: bool = False) -> MapOfExamples | MapOfBatches:
+        """A map-style torch Dataset of the examples, for a trainer that brings its own sampler.
+
+        With `batches`, its items are the batches of a single rank, for a trainer that splits those between ranks.
+        """
         if len(self.pipeline) > 1:
             raise ValueError("as_map() would leave out this dataset's stages. Call it on the dataset without them.")
-        return MapStyle(self.schedule, self.shared_epoch)
+        return (MapOfBatches if batches else MapOfExamples)(self.schedule, self.epochs)
 
     def shared(self, table: str) -> "SharedTable":
         """A shared table: `len()`, and `[row]` as a dict of tensors and metadata."""
-        return SharedTable(self.schedule, SHARED + table)
+        return SharedTable(self.schedule, table)
 
 
 def _as_names(clips: Any) -> list[str]:
@@ -157,19 +171,23 @@ def _as_bytes(data: memoryview, extension: str) -> bytes:
 
 class SharedTable:
     def __init__(self, schedule: SplitSchedule, name: str) -> None:
-        schedule.dataset.table(name)  # refuses a wrong name now
-        self._schedule = schedule
         self._name = name
+        self._schedule = schedule
+        len(self)  # refuses a wrong name now
+
+    @property
+    def _table(self) -> Table:
+        return self._schedule.catalog().index.shared(self._name)
 
     def __len__(self) -> int:
-        return len(self._schedule.dataset.table(self._name))
+        return len(self._table)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        table = self._schedule.dataset.table(self._name)
+        table = self._table
         return map(self.__getitem__, np.flatnonzero(~table.is_gap(np.arange(len(table)))).tolist())
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        table = self._schedule.dataset.table(self._name)
+        table = self._table
         row = operator.index(row)
         if not -len(table) <= row < len(table):
             raise IndexError(f"{table.name} has {len(table):,} rows, so no row {row}.")
@@ -181,5 +199,5 @@ class SharedTable:
             if table.has(name, rows)[0]:
                 is_tensor = table.over_types(name, bool, rows)[0]
                 plan[name] = Field(table, rows, name, decode=None if is_tensor else _as_bytes)
-        tensors = {name: batch[0] for name, batch in self._schedule.read_now(plan).items()}
+        tensors = {name: batch[0] for name, batch in read_now(self._schedule, plan).items()}
         return beside(tensors, table.meta(rows)[0]) | tensors

@@ -1,84 +1,28 @@
 """Loader: a WebLoader that knows its length, its epoch and its position."""
 
-import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
-import torch
 import webdataset as wds
-from torch.utils.data import IterableDataset
 
 from loaders import compat
-from loaders.batches import ALL_WORKERS, Batches
+from loaders.adapters.accelerate import Skippable, telling_the_end
+from loaders.adapters.lightning import Sampler
+from loaders.adapters.torchdata import ALL_WORKERS
+from loaders.batches import Batches, require_counted
 from loaders.delivery.device import Destination, Device, OnDevice
-from loaders.feed import Dropped, Feed
-from loaders.order.base import Cursor
-from loaders.schedules.position import Position, TrainerEpoch
-from loaders.schedules.state import count_in, cursor_in, make_state, next_weights_in, require_counted
+from loaders.order.cursor import Cursor
+from loaders.position import Position
+from loaders.state.encoding import make_state, read_state
+from loaders.state.saved import Saved
+from loaders.workers import Dropped, Feed
 from wds_tools.units import require_integer
 
 _BATCHING_OPTIONS = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler")
 
 
-class _Sampler:
-    """Frameworks tell a loader its epoch through `loader.sampler.set_epoch`."""
-
-    def __init__(self, position: Position) -> None:
-        self._position = position
-
-    def set_epoch(self, epoch: int) -> None:
-        require_integer("epoch", epoch, 0)
-        if compat.is_told_by_lightning():
-            self._position.follow_trainer(int(epoch))
-        else:
-            self._position.set_epoch(int(epoch))
-
-
-class _AsDataset(IterableDataset[Any]):
-    """A whole Loader, for a framework that wraps a loader's dataset in a DataLoader of its own."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-class _Skippable:
-    """What Accelerate's `skip_first_batches` asks of a loader, to build a DataLoader that passes its batches on."""
-
-    batch_size = None
-    drop_last = False
-    prefetch_factor = None
-    collate_fn = staticmethod(_unchanged)
-    generator = torch.Generator()  # or that DataLoader would draw from the global one
-    sampler: _Sampler
-    _dataset: Batches
-
-    @property
-    def dataset(self) -> Any:
-        # Accelerate would iterate the bare dataset, without the loader's workers, stages, device and position.
-        if compat.is_asked_by_skip_first_batches():
-            # Hugging Face's Trainer goes on to tell its epoch only to what Accelerate returns, which has no set_epoch.
-            if (epoch := compat.epoch_of_transformers_trainer()) is not None:
-                self.sampler.set_epoch(epoch)
-            return _AsDataset(self)
-        return self._dataset
-
-    @dataset.setter
-    def dataset(self, dataset: Batches) -> None:
-        self._dataset = dataset
-
-
-class Loader(_Skippable, wds.WebLoader):
+class Loader(Skippable, wds.WebLoader):
     """Iterates a ShardDataset or a Mix, an epoch a pass. Takes DataLoader's options; workers persist by default."""
 
     def __init__(self, dataset: Batches, *, device: Device | None = None, **options: Any) -> None:
@@ -90,9 +34,10 @@ class Loader(_Skippable, wds.WebLoader):
         if not options.get("in_order", True):
             raise ValueError("Loader needs in_order=True, or ranks and restarts would see different orders.")
         self._dataset = dataset
-        self._position = Position(dataset.shared_epoch)
+        self._schedule = dataset.schedule
+        self._position = Position(dataset.schedule, dataset.epochs)
         self._destination = None if device is None else Destination(device)
-        self.sampler = _Sampler(self._position)
+        self.sampler = Sampler(self._schedule, self._position)
 
         # A stage or a collate function must see finished batches, which are then packed afterwards.
         is_staged = len(dataset.pipeline) > 1 or options.get("collate_fn") is not None
@@ -104,9 +49,24 @@ class Loader(_Skippable, wds.WebLoader):
         wds.DataPipeline.__init__(self, self._feed.data_loader)
 
     def __len__(self) -> int:
-        if stage := compat.uncounted_stage(self):
+        """Of the whole epoch that the next pass belongs to."""
+        if compat.has_own_epochs(self):
+            return int(self.nsamples)
+        if stage := self.uncounted_stage():
             raise TypeError(f"The length is unknown after the stage {stage}.")
-        return len(self._dataset)
+        if self._position.trainer_epoch:  # Lightning asks once, and takes that for every epoch
+            return self._schedule.epoch_steps()
+        return self._schedule.length(self._schedule.settled(self._position.next_start()))
+
+    def uncounted_stage(self) -> str | None:
+        """The stage, if any, after which the batches do not tell the position."""
+        return compat.uncounted_stage(self._dataset) or compat.uncounted_stage(self, may_go_on=True)
+
+    def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> "Loader":
+        """Each pass has that many batches, and goes on where the last one stopped."""
+        super().with_epoch(nsamples, nbatches)
+        self.sampler = Sampler(self._schedule, self._position, has_own_epochs=True)
+        return self
 
     def __bool__(self) -> bool:
         return True
@@ -123,46 +83,49 @@ class Loader(_Skippable, wds.WebLoader):
     def seek(self, batches: int) -> None:
         """Go on as if `batches` had been delivered since the start of epoch 0."""
         require_integer("batches", batches, 0)
-        schedule = self._dataset.schedule
-        epoch, steps = divmod(int(batches), schedule.steps(Cursor()))
-        start = self._position.cursor.at_epoch(epoch)
-        self._position.load(schedule.advance(start, steps), self._position.next_weights)
+        schedule = self._schedule
+        epoch, steps = divmod(int(batches), schedule.epoch_steps())
+        now = self._position.saved()
+        cursor = schedule.advance(schedule.settled(now.cursor.at_epoch(epoch)), steps)
+        self._position.load(Saved(cursor.unpinned(), now.next_weights))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. It is JSON-safe, and the same on every rank."""
-        require_counted(self._dataset, self)
-        state = make_state(self._dataset.schedule, self._position.cursor, self._position.next_weights)
-        if trainer_epoch := self._position.trainer_epoch:
-            state |= {"trainer_epoch": trainer_epoch.number, "epoch_at_trainer_epoch": trainer_epoch.own}
-        return state
+        require_counted(self.uncounted_stage())
+        return make_state(self._schedule, self._position.saved())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, on any number of ranks and workers."""
-        require_counted(self._dataset, self)
-        cursor = cursor_in(state, self._dataset.schedule)
+        """Make the next pass go on from `state`, on any ranks and workers, and with batches of any size."""
+        require_counted(self.uncounted_stage())
+        cursor, next_weights, trainer_epoch = read_state(state, self._schedule)
         if state.get("share", ALL_WORKERS) != ALL_WORKERS:
             raise ValueError("This is one worker's state, from a StatefulDataLoader. Load it into one of those.")
-        if not cursor.consumed:  # an epoch that has not begun need not stay on the revision of the one before
-            cursor = cursor.at_epoch(cursor.epoch)
-        trainer_epoch = None
-        if "trainer_epoch" in state:
-            trainer_epoch = TrainerEpoch(count_in(state, "trainer_epoch"), count_in(state, "epoch_at_trainer_epoch"))
-        self._position.load(cursor, next_weights_in(state, self._dataset.schedule), trainer_epoch)
+        self._position.load(Saved(cursor.unpinned(), next_weights, trainer_epoch))
 
     def iterator1(self) -> Iterator[Any]:
-        """One pass. webdataset calls it again for each repetition."""
+        """One epoch, for webdataset's own methods."""
         return self._pass(None)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.repetitions == 1:
-            return self._pass(None)
-        return iter(super().__iter__())
+        return self.iterate_onto(None)
 
-    def iterate_onto(self, destination: Destination) -> Iterator[Any]:
-        """For `to_device`: what the last stage gives, moved, with only those items counted that are handed over."""
-        moved = copy.copy(self)
-        moved.iterator1 = partial(self._pass, destination)  # type: ignore[method-assign]
-        return iter(wds.WebLoader.__iter__(moved))
+    def iterate_onto(self, destination: Destination | None) -> Iterator[Any]:
+        """What the last stage gives. With a `destination` it is moved, and only what is handed over counts."""
+        if self.repetitions == 1:
+            return telling_the_end(self._pass(destination), lambda count: self._position.has_finished)
+        limit = self.nsamples if self.nsamples > 0 else None
+        return telling_the_end(itertools.islice(self._repeated(destination), limit), lambda count: count == limit)
+
+    def _repeated(self, destination: Destination | None) -> Iterator[Any]:
+        empty_passes = 0  # in a row. A state from an epoch's last step gives one; more mean that a stage drops all.
+        for _ in range(self.repetitions):
+            empty_passes += 1
+            for batch in self._pass(destination, goes_on=compat.has_own_epochs(self)):
+                empty_passes = 0
+                yield batch
+                del batch
+            if empty_passes > 1:
+                return
 
     def _batches(self, start: Cursor) -> Iterator[Any]:
         """One batch, or a Dropped, for each step, on this Loader's device."""
@@ -173,17 +136,16 @@ class Loader(_Skippable, wds.WebLoader):
             return self._destination.deliver_parcels(items)
         return self._destination.deliver(items)
 
-    def _pass(self, last_destination: Destination | None) -> Iterator[Any]:
+    def _pass(self, last_destination: Destination | None, *, goes_on: bool = False) -> Iterator[Any]:
         """It begins at the first batch that is asked for, as Lightning sets the epoch after making the iterator."""
-        schedule = self._dataset.schedule
-        start, ticket = self._position.begin_pass()
-        order = schedule.order(start.revision)
-        steps = order.steps(start)
+        for each in self._schedule.sources():
+            each.agree_on_revision(is_for_a_pass=True)
+        this_pass = self._position.begin_pass(goes_on=goes_on)
         taken = 0  # steps that this Loader's own stages have taken
 
         def source() -> Iterator[Any]:
             nonlocal taken
-            for batch in self._batches(start):
+            for batch in self._batches(this_pass.start):
                 taken += 1
                 if not isinstance(batch, Dropped):
                     yield batch
@@ -197,12 +159,12 @@ class Loader(_Skippable, wds.WebLoader):
             items = last_destination.deliver(items)
         try:
             for item, done in items:
-                self._position.delivered(ticket, order.advance(start, done), is_last=done >= steps)
+                self._position.delivered(this_pass, done)
                 yield item
                 del item
         finally:
-            self._position.leave_pass(ticket)
-        self._position.end_pass(ticket)
+            self._position.leave_pass(this_pass)
+        self._position.end_pass(this_pass)
 
 
 def _through(stages: list[Any], source: Any) -> Iterator[Any]:
@@ -210,7 +172,7 @@ def _through(stages: list[Any], source: Any) -> Iterator[Any]:
     return iter(wds.DataPipeline(source, *stages)) if stages else iter(source())
 
 
-class _LoaderOnDevice(_Skippable, OnDevice):
+class _LoaderOnDevice(Skippable, OnDevice):
     """Frameworks find the Loader's epoch and state through it."""
 
     def __init__(self, loader: Loader, destination: Destination) -> None:
@@ -219,8 +181,7 @@ class _LoaderOnDevice(_Skippable, OnDevice):
         self.sampler = loader.sampler
         self.set_epoch = loader.set_epoch
         self.seek = loader.seek
-        is_counted = not compat.uncounted_stage(loader) and not compat.uncounted_stage(loader.dataset)
-        if is_counted:  # Lightning would call them if they were there
+        if not loader.uncounted_stage():  # Lightning would call them if they were there
             self.state_dict = loader.state_dict
             self.load_state_dict = loader.load_state_dict
 

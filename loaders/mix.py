@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from loaders.batches import Batches
-from loaders.order.base import Weights
+from loaders.mix_schedule import MixSchedule
+from loaders.order.cursor import Weights
 from loaders.order.turns import Turns, are_usable
-from loaders.schedules.mixed import MixedSchedule
 from wds_tools.units import require_integer
 
 _NESTED = "The weights of a Mix inside another Mix cannot be changed. Put all the datasets in one Mix."
@@ -26,6 +26,8 @@ class Mix(Batches):
     Every dataset cycles through its own epochs, and carries on where it was when the mix's next epoch begins.
     """
 
+    schedule: MixSchedule
+
     def __init__(self, datasets: Sequence[Batches], weights: Sequence[float], *, steps: int, seed: int = 0) -> None:
         datasets = list(datasets)
         require_integer("steps", steps, 1)
@@ -34,14 +36,14 @@ class Mix(Batches):
         for dataset in datasets:
             if not isinstance(dataset, Batches) or len(dataset.pipeline) > 1 or dataset.repetitions != 1:
                 raise ValueError("Mix takes ShardDatasets without stages. Chain the stages on the Mix instead.")
-            if any(dataset.shared_epoch.weighting()):
+            if dataset.epochs.current.mixture or dataset.epochs.outlook.next_weights:
                 raise ValueError(_NESTED)
         for dataset in datasets:
             dataset.schedule.is_in_a_mix = True
-        super().__init__(MixedSchedule([dataset.schedule for dataset in datasets], turns))
+        super().__init__(MixSchedule([dataset.schedule for dataset in datasets], turns))
 
     def set_weights(self, weights: Sequence[float]) -> None:
         """They hold from the next pass on, for every loader of this mix. Each dataset goes on from where it was."""
         if self.schedule.is_in_a_mix:
             raise ValueError(_NESTED)
-        self.shared_epoch.announce_weights(_checked(weights, self.shared_epoch.weight_count))
+        self.epochs.choose_weights(_checked(weights, len(self.schedule.parts)))

@@ -5,6 +5,7 @@ from itertools import islice
 
 import builders
 import numpy as np
+import orders
 import pytest
 import torch
 import varied_clips as clips
@@ -14,9 +15,6 @@ from stand_in import LateLink
 import loaders
 import wds_tools
 from loaders.delivery import device
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
-from loaders.order.packed import PackedOrder, Packs
 
 PATCHED = loaders.Windows(patch=(1, 2, 2))
 
@@ -95,9 +93,9 @@ def test_rows_and_audio_pack_too(tmp_path):
 )
 def test_packs_are_at_least_95_percent_full_and_new_each_epoch(lengths):
     lengths = lengths(np.random.default_rng(0))
-    order = PackedOrder(Packs(lengths, 16_000, 512), Batching(seed=0, world_size=1))
-    count = order.steps(Cursor())
-    first, second = ([order.examples(Cursor(epoch), step, 0).numbers for step in range(count)] for epoch in (0, 1))
+    order = orders.packed(lengths, 16_000, 512, 0, world_size=1)
+    count = order.steps.left(0)
+    first, second = ([each.numbers for each in orders.batches(order, epoch=epoch)] for epoch in (0, 1))
     assert sorted(np.concatenate(first)) == list(range(len(lengths)))
     assert max(lengths[pack].sum() for pack in first) <= 16_000 and lengths.sum() / (count * 16_000) >= 0.95
     several = [{frozenset(pack) for pack in epoch if len(pack) > 1} for epoch in (first, second)]
@@ -113,8 +111,6 @@ def test_a_packed_run_resumes_on_any_ranks_and_batch_size_caps_the_count(dest):
     batches += [batch for step in zip(*ranks, strict=True) for batch in step]
     assert clips.real_numbers(batches) == clips.real_numbers(packed(dest, batch_size=4))
     assert max(len(batch["clip"]) for batch in batches) == 4
-    with pytest.raises(ValueError, match="max_tokens 150"):
-        loaders.Loader(packed(dest, batch_size=4, max_tokens=160)).load_state_dict(clips.saved(stopped))
 
 
 def test_an_example_over_the_budget_is_named_and_goes_alone(dest):
@@ -131,7 +127,6 @@ def test_an_example_over_the_budget_is_named_and_goes_alone(dest):
         ({"pack": True}, "needs max_tokens"),
         ({"pack": True, "max_tokens": 99, "bucket": True}, "bucket=True"),
         ({"pack": True, "max_tokens": 99, "even": True}, "even=True"),
-        ({"weights": "weight", "max_tokens": 99}, "weights cannot be used with max_tokens"),
         ({"weights": "wieght"}, "no column of numbers.*weight"),
         ({"weights": [1, 2]}, "must name a metadata column"),
         ({"batch_size": len}, "needs bucket=True"),
@@ -155,13 +150,14 @@ def test_a_batch_size_function_is_asked_once_about_each_shape_that_a_batch_will_
     assert sorted(asked) == [(2, 3, *size) for size in clips.SIZES] and {type(each) for each in asked[0]} == {int}
     shapes = Counter(tuple(batch["video"].shape) for batch in dataset)
     assert shapes == {(10, 2, 3, 2, 2): 2, (5, 2, 3, 2, 4): 4, (2, 2, 3, 4, 4): 10}
+    dataset.set_epoch(0)
     spawned = list(loaders.Loader(dataset, num_workers=1, multiprocessing_context="spawn"))
     dataset.set_epoch(0)
     same_batches(spawned, dataset)
     assert len(asked) == 3
 
 
-def test_a_state_knows_the_batch_size_functions_answers(dest):
+def test_a_batch_size_function_with_the_same_global_batches_goes_on_with_the_same_steps(dest):
     def loader(size_of, **ranks):
         recipe = loaders.Windows(3, tensors=["video"])
         return loaders.Loader(loaders.ShardDataset(dest, recipe, bucket=True, batch_size=size_of, **ranks))
@@ -173,8 +169,6 @@ def test_a_state_knows_the_batch_size_functions_answers(dest):
     for each in ranks:
         each.load_state_dict(clips.saved(stopped))
     assert keys(batch for step in zip(*ranks, strict=True) for batch in step) == keys(rest)
-    with pytest.raises(ValueError, match="batch_size gives"):
-        loader(lambda shape: shape[-1]).load_state_dict(clips.saved(stopped))
 
 
 def test_an_example_comes_as_often_as_its_weight_on_average_with_a_key_and_draws_of_its_own(dest):
@@ -206,10 +200,28 @@ def test_weights_come_from_an_added_column_and_bad_ones_name_their_clip(tmp_path
     assert len(loaders.ShardDataset(dest, weights="gaps", where=[("gaps", ">", 0)])) == 3
 
 
-@pytest.mark.parametrize("world_size, advice", [(1, "pass batch_size=4"), (3, "ranks that divides 4")])
-def test_buckets_resumed_on_other_ranks_name_the_batch_size_that_works(rows, world_size, advice):
-    def loader(world_size):
-        return loaders.Loader(loaders.ShardDataset(rows.dest, bucket=True, batch_size=2, rank=0, world_size=world_size))
+@pytest.mark.parametrize(
+    "options", [{"bucket": True}, {"bucket": True, "max_tokens": 60}, {"pack": True, "max_tokens": 60}]
+)
+def test_a_weight_holds_on_average_in_small_groups_and_every_epoch_is_as_long(dest, options):
+    recipe = loaders.Windows(patch=(1, 2, 2))
+    loader = loaders.Loader(loaders.ShardDataset(dest, recipe, batch_size=4, weights="weight", **options))
+    length, total = len(loader), Counter()
+    for _ in range(60):
+        batches = list(loader)
+        assert len(batches) == length and len(set(keys(batches))) == len(keys(batches))
+        total.update(clips.real_numbers(batches))
+    assert [total[number] / 60 for number in range(60)] == pytest.approx(list(map(clips.weight, range(60))), abs=0.22)
 
-    with pytest.raises(ValueError, match=advice):
-        loader(world_size).load_state_dict(loader(2).state_dict())
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_count_adds_the_lengths_of_further_tensors_to_the_tokens(dest, pack):
+    recipe = loaders.Windows(patch=(1, 2, 2), pad={"text": 3}, reference="first", count=["text", "reference"])
+    dataset = loaders.ShardDataset(dest, recipe, batch_size=9, max_tokens=100, pack=pack, bucket=not pack)
+    for batch in dataset:
+        parts = zip(batch["video"], batch["reference"], batch["text"], strict=True)
+        tokens = [(video[0].numel() + reference[0].numel()) // 4 + len(text) for video, reference, text in parts]
+        assert sum(tokens) <= 100
+        assert not pack or batch["cu_seqlens"].diff().tolist() == tokens
+    with pytest.raises(ValueError, match="count names 'txet'"):
+        loaders.ShardDataset(dest, loaders.Windows(count=["txet"]))

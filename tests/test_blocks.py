@@ -10,6 +10,7 @@ from collections import Counter
 from itertools import islice
 
 import numpy as np
+import orders
 import pytest
 import torch
 import webdataset as wds
@@ -20,11 +21,8 @@ from judges import flip_tensor, run, upload
 import loaders
 import wds_tools
 from loaders.delivery.prefetch import limits_for
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
-from loaders.order.blocks import BlockOrder
+from loaders.examples import blocks
 from loaders.order.lanes import make_lanes
-from loaders.schedules import blocks
 
 COUNT = 1400
 MIB = 1 << 20
@@ -86,15 +84,15 @@ def test_a_rank_keeps_its_examples_and_only_the_last_step_is_uneven(count, lanes
     lengths = np.bincount(dealt.lane_of_block, np.diff(dealt.edges), lanes)
     assert lengths.max() - lengths.min() <= 1
 
-    order = BlockOrder(dealt, batch_size, Batching(world_size=world_size, seed=3))
+    order = orders.in_blocks(dealt, batch_size, 3, world_size=world_size)
     seen = []
     for rank in range(world_size):
         shares = []
-        for cursor in (Cursor(0), Cursor(1)):
-            steps = [order.examples(cursor, step, rank) for step in range(order.steps(cursor))]
+        for epoch in (0, 1):
+            steps = orders.batches(order, rank, epoch)
             assert all(len(each.numbers) == batch_size and not each.filler.any() for each in steps[:-1])
             shares.append(sorted(number for each in steps for number in each.numbers[~each.filler]))
-            runs = order.runs_around(steps[-1].numbers)
+            runs = order.steps.runs_around(steps[-1].numbers)
             assert all(any(start <= number < stop for start, stop in runs) for number in steps[-1].numbers)
             assert count < lanes or set(steps[-1].numbers) <= set(shares[-1])
         assert shares[0] == shares[1]
@@ -106,11 +104,11 @@ def test_a_rank_keeps_its_examples_and_only_the_last_step_is_uneven(count, lanes
 def test_a_rank_is_in_the_middle_of_a_bounded_number_of_bytes(lanes, world_size):
     count, size = 500_000, 4096
     dealt = make_lanes(np.arange(count + 1) * size, lanes, seed=0)
-    order = BlockOrder(dealt, 2048 // world_size, Batching(world_size=world_size, seed=0))
+    order = orders.in_blocks(dealt, 2048 // world_size, 0, world_size=world_size)
     left, most, lengths = Counter(), 0, []
     for step in range(24):
-        numbers = np.sort(order.examples(Cursor(), step, 0).numbers)
-        for start, stop in order.runs_around(numbers):
+        numbers = np.sort(orders.batch(order, step).numbers)
+        for start, stop in order.steps.runs_around(numbers):
             left[start, stop] = left.get((start, stop), stop - start) - np.ptp(numbers.searchsorted([start, stop]))
             lengths.append(stop - start)
         most = max(most, sum(stop - start for (start, stop), rest in left.items() if rest))
@@ -125,10 +123,10 @@ def test_reading_ahead_never_writes_over_a_block_that_is_still_needed(count, bat
     """At worst, a rank has all 64 lanes, and every batch that may be under way fetches before the oldest reads."""
     sample_bytes = 18_432
     lanes = make_lanes(np.arange(count + 1) * sample_bytes, 64, seed=0)
-    order = BlockOrder(lanes, batch_size, Batching(world_size=1, seed=0))
+    order = orders.in_blocks(lanes, batch_size, 0, world_size=1)
     first_step, last_step = {}, {}
-    for step in range(order.steps(Cursor())):
-        for run_of_examples in order.runs_around(order.examples(Cursor(), step, 0).numbers):
+    for step in range(order.steps.left(0)):
+        for run_of_examples in order.steps.runs_around(orders.batch(order, step).numbers):
             first_step.setdefault(run_of_examples, step)
             last_step[run_of_examples] = step
 
@@ -198,9 +196,10 @@ def test_a_resumed_rank_gives_the_rest(small, remote):
     before = numbers_in(islice(stopped, 30))
     resumed.load_state_dict(stopped.state_dict())
     assert sorted(before + numbers_in(resumed)) == list(range(COUNT))
-    for other in (in_blocks(small, lanes=8), in_blocks(small, shuffle=True)):
-        with pytest.raises(ValueError, match="lanes=4 in the state"):
-            loaders.Loader(other).load_state_dict(stopped.state_dict())
+    for other in (in_blocks(remote, lanes=8), in_blocks(small, shuffle=True)):
+        resumed = loaders.Loader(other)
+        resumed.load_state_dict(stopped.state_dict())
+        assert sorted(before + numbers_in(resumed)) == list(range(COUNT))
 
 
 def test_edits_and_filters_keep_requests_few(small, bucket, endpoint, proxy, tmp_path):
@@ -248,7 +247,6 @@ def test_a_copy_of_the_dataset_loads_and_nothing_stays_open(remote):
     "options, message",
     [
         ({"rank": 0, "world_size": 6, "lanes": 64}, "lanes=66"),
-        ({"bucket": True}, "bucket"),
         ({"max_tokens": 9}, "max_tokens"),
         ({"weights": "number"}, "weights"),
         ({"lanes": 0}, "lanes"),
@@ -273,3 +271,22 @@ def test_many_small_requests_to_a_store_bring_advice(small, remote, rows):
     assert run("bench", remote, "--seconds", 0.01).count('shuffle="blocks"') == 1
     assert 'batch_size=1, shuffle="blocks")' in run("inspect", remote)
     assert "blocks" not in run("inspect", rows.dest)
+
+
+def test_buckets_in_blocks_need_a_repack_by_shape_and_then_fetch_each_byte_about_once(
+    tmp_path, bucket, endpoint, proxy
+):
+    with wds_tools.DatasetWriter(tmp_path / "mixed") as writer:
+        for number in range(1800):
+            writer.write(number, {"x": torch.full((2, 2048 + 256 * (number % 3)), float(number))})
+    with pytest.raises(ValueError, match="--by-shape"):
+        in_blocks(tmp_path / "mixed", bucket=True)
+    wds_tools.repack(tmp_path / "mixed", tmp_path / "sorted", by_shape=True, workers=1)
+    remote = upload(tmp_path / "sorted", bucket, endpoint)
+    ranks = [list(in_blocks(remote, bucket=True, lanes=None, rank=rank, world_size=3)) for rank in range(3)]
+    widths = [[batch["x"].shape[2] for batch in batches] for batches in ranks]
+    assert widths[0] == widths[1] == widths[2] and len(set(widths[0][:12])) == 3
+    real = [batch["x"][~batch["__filler__"], 0, 0] for batches in ranks for batch in batches]
+    assert sorted(torch.cat(real).tolist()) == list(range(1800))
+    size, requests = fetched(proxy)
+    assert size < 1.1 * size_of_tars(tmp_path / "sorted") and requests < 100

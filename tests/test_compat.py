@@ -1,12 +1,11 @@
 """Each use of another library's private names. A failure here says what an upgrade of that library has changed."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 import webdataset as wds
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from loaders import compat
 
@@ -43,58 +42,25 @@ def test_the_c_library_makes_memory_files():
     os.close(fd)
 
 
-@pytest.mark.integration
-def test_accelerates_loaders_are_told_by_the_names_of_their_frames():
-    from accelerate import Accelerator, skip_first_batches
-
-    class Asking(IterableDataset):
-        def __iter__(self):
-            yield torch.tensor([compat.is_under_accelerate_loader()])
-
-    class Loader(DataLoader):
-        asked = []
-
-        def __getattribute__(self, name):
-            if name == "dataset":
-                Loader.asked.append(compat.is_asked_by_skip_first_batches())
-            return super().__getattribute__(name)
-
-    stock = Loader(Asking(), batch_size=None)
-    assert list(Accelerator(cpu=True).prepare(stock)) == [True] and not any(Loader.asked)
-    assert list(skip_first_batches(stock, 0)) == [False] and any(Loader.asked)
+def test_a_process_group_has_a_store(tmp_path):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        store = compat.store_of_default_group()
+        assert [store.compare_set("key", "", value) for value in "12"] == [b"1", b"1"]
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.integration
-def test_lightning_sets_epochs_from_a_function_named_set_sampler_epoch():
-    from lightning.fabric.utilities.data import _set_sampler_epoch
+def test_accelerate_asks_the_loader_that_was_last_added_for_its_end():
+    from accelerate.state import GradientState
 
-    told = []
-    sampler = SimpleNamespace(set_epoch=lambda epoch: told.append(compat.is_told_by_lightning()))
-    _set_sampler_epoch(SimpleNamespace(sampler=sampler), 0)
-    sampler.set_epoch(0)
-    assert told == [True, False]
+    class Ended:
+        end_of_dataloader = True
 
-
-def test_torchdata_loads_a_datasets_state_from_its_own_package():
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    class Asking(IterableDataset):
-        told = []
-
-        def __iter__(self):
-            return iter([0])
-
-        def state_dict(self):
-            return {"any": 1}
-
-        def load_state_dict(self, state):
-            Asking.told.append(compat.is_told_by_torchdata())
-
-    loader = StatefulDataLoader(Asking())
-    loader.load_state_dict(loader.state_dict())
-    list(loader)
-    Asking().load_state_dict({})
-    assert Asking.told == [True, False]
+    with compat.as_accelerates_loader(GradientState(), Ended):
+        assert GradientState().end_of_dataloader
+    assert not GradientState().in_dataloader
 
 
 @pytest.mark.integration
@@ -103,4 +69,3 @@ def test_the_transformers_trainer_has_a_local_named_epoch_when_it_skips_batches(
 
     code = Trainer._run_epoch.__code__
     assert "epoch" in code.co_varnames and "get_resumed_dataloader" in code.co_names
-    assert compat.epoch_of_transformers_trainer() is None

@@ -17,7 +17,8 @@ import wds_tools
 from loaders.delivery import device
 from loaders.delivery.buffers import BufferPool
 from loaders.delivery.parcels import pack, unpack
-from loaders.order.base import Cursor
+from loaders.order.cursor import Cursor
+from loaders.pipeline import read_pass
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 RECIPES = {
@@ -119,7 +120,7 @@ def test_padding_takes_as_many_operations_for_any_batch_size(rows):
 
     def operations(batch_size):
         dataset = loaders.ShardDataset(rows.dest, batch_size=batch_size)
-        parcel = next(dataset.schedule.batches(Cursor(), parcel_pool=BufferPool()))
+        parcel = next(read_pass(dataset.schedule, dataset.schedule.settled(Cursor()), parcel_pool=BufferPool()))
         with Counting() as counting:
             unpack(parcel.contents, parcel.buffer)
         return counting.count

@@ -8,13 +8,16 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+import varied_clips as clips
 from judges import REPOSITORY, keys, same
 
 import loaders
+import wds_tools
 from benchmarks.servers import free_port
 
 
@@ -80,3 +83,48 @@ def test_frameworks_cover_each_example_once_an_epoch(rows, tmp_path, framework):
     first = keys(dataset)
     dataset.set_epoch(1)
     assert [key for step in zip(*ranks, strict=True) for batch in step for key in batch] == first + keys(dataset)
+
+
+@pytest.mark.integration
+def test_a_mix_with_buckets_is_killed_on_three_ranks_and_resumes_on_two_after_edits(tmp_path):
+    def steps_on(world_size):
+        logs = [(tmp_path / f"{world_size}-{rank}.jsonl").read_text().splitlines() for rank in range(world_size)]
+        return [list(map(json.loads, step)) for step in zip(*logs, strict=True)]
+
+    for name in "ab":
+        clips.write(tmp_path / name, 60)
+    with torchrun(3, "tests/changing_run.py", tmp_path, 9) as launcher:
+        assert launcher.wait(120) != 0
+    dropped = set(map(str, range(0, 60, 7)))
+    with wds_tools.edit(tmp_path / "a") as change:
+        change.drop(clips=sorted(dropped))
+    with wds_tools.DatasetWriter(tmp_path / "b", append=True) as writer:
+        for number in range(60, 66):
+            writer.write(number, {"video": clips.video(number), "text": clips.text(number)})
+    with torchrun(2, "tests/changing_run.py", tmp_path, 999) as launcher:
+        assert launcher.wait(120) == 0
+
+    before, after = steps_on(3)[:7], steps_on(2)
+    assert Counter(step[0][0] for step in before + after) == {0: 40, 1: 20}
+    for source, due in enumerate([set(map(str, range(60))) - dropped, set(map(str, range(66)))]):
+        had, rest = (
+            [clip for step in leg for own, ids in step if own == source for clip in ids] for leg in (before, after)
+        )
+        left = due - set(had)
+        assert had and sorted(rest[: len(left)]) == sorted(left)
+
+
+@pytest.mark.integration
+def test_ranks_read_one_revision_and_a_parallel_group_one_batch(tmp_path):
+    with wds_tools.DatasetWriter(tmp_path / "d") as writer:
+        for number in range(8):
+            writer.write(number, {"x": torch.ones(1)})
+    with torchrun(4, "tests/in_a_group.py", tmp_path) as launcher:
+        assert launcher.wait(200) == 0
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    for way, before in (("Loader", 8), ("fork", 12), ("spawn", 16)):
+        seen = sorted(int(clip) for rank in ranks for clip in rank[way])
+        assert seen in (list(range(before)), list(range(before + 4)))
+    for way in ("mesh", "group", "accelerate"):
+        first, second, third, fourth = (rank[way] for rank in ranks)
+        assert first == second and third == fourth and sorted(map(int, first + third)) == list(range(20))

@@ -1,7 +1,7 @@
 import copy
 import pickle
-import warnings
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import builders
@@ -57,14 +57,91 @@ def test_a_loader_moves_on_after_a_finished_pass_and_not_after_an_abandoned_one(
     assert len({tuple(first), tuple(second), tuple(keys(dataset(rows, seed=1)))}) == 3
 
 
-def test_repeating_a_shuffled_epoch_warns(rows):
-    opened, unshuffled = dataset(rows), dataset(rows, shuffle=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for each in (opened, unshuffled, unshuffled):
-            list(each)
-    with pytest.warns(UserWarning, match="Epoch 0 is being repeated"):
+def epochs_of(rows, passes):
+    """For each pass, the epoch whose first batches it has."""
+    known = [keys(dataset(rows, epoch)) for epoch in range(8)]
+    return [next(epoch for epoch, own in enumerate(known) if own[: len(each)] == each) for each in map(keys, passes)]
+
+
+LOADERS = {
+    "Loader": loaders.Loader,
+    "Loader with workers": partial(loaders.Loader, num_workers=2),
+    "the dataset itself": lambda opened: opened,
+    "stock": partial(wds.WebLoader, batch_size=None),
+    "stock workers": partial(wds.WebLoader, batch_size=None, num_workers=2),
+    "stock persistent workers": partial(wds.WebLoader, batch_size=None, num_workers=2, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
+def test_no_pass_repeats_by_accident(rows, make_loader, is_made_anew):
+    opened = loaders.ShardDataset(rows.dest, batch_size=1)
+    kept = make_loader(opened)
+
+    def take(count):
+        torch.manual_seed(0)  # so every DataLoader has the same seed
+        return list(islice(make_loader(opened) if is_made_anew else kept, count))
+
+    assert epochs_of(rows, map(take, [21, None, 3, None, 3, 3, 3, 3])) == [0, 1, 2, 2, 3, 3, 4, 5]
+    opened.set_epoch(1)
+    assert epochs_of(rows, map(take, [None, None])) == [1, 2]
+
+
+def test_a_stock_pass_over_an_unshuffled_dataset_has_the_same_draws_each_time(stream):
+    opened = loaders.ShardDataset(stream.dest, shuffle=False)
+    same_batches(list(opened), opened)
+
+
+@pytest.mark.parametrize("make_loader", [loaders.Loader, lambda opened: opened])
+def test_a_dataset_that_repeats_moves_on_by_the_epochs_that_it_covered(rows, make_loader):
+    twice, short = make_loader(dataset(rows).repeat(2)), make_loader(dataset(rows).with_epoch(3))
+    assert epochs_of(rows, [list(twice)[:11], list(twice)[:11]]) == [0, 2]
+    assert epochs_of(rows, [short, short, short]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_with_epoch_goes_on_through_the_epochs_and_resumes(rows, workers):
+    def make():
+        return loaders.Loader(loaders.ShardDataset(rows.dest, batch_size=3), num_workers=workers).with_epoch(5)
+
+    loader, seen = make(), []
+    for number in range(7):
+        seen += keys(loader)
+        if number % 2:
+            state, loader = loader.state_dict(), make()
+            loader.load_state_dict(state)
+    assert len(loader) == 5 and seen == [key for epoch in range(5) for key in keys(dataset(rows, epoch))]
+
+
+def test_a_look_at_a_batch_keeps_a_loaded_position(rows):
+    loader = loaders.Loader(dataset(rows))
+    loader.seek(11 + 4)
+    next(iter(loader))
+    loader.set_epoch(1)
+    assert keys(loader) == keys(dataset(rows, 1))[8:]
+
+
+def test_workers_that_started_before_the_rank_was_known_are_started_again(rows, monkeypatch):
+    loader = loaders.Loader(dataset(rows), num_workers=1)
+    next(iter(loader))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert keys(loader) == keys(dataset(rows, rank=1, world_size=2))
+
+
+@pytest.mark.parametrize(
+    "task, count", [("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")]
+)
+def test_one_of_several_tasks_without_a_rank_does_not_read_everything(rows, monkeypatch, task, count):
+    monkeypatch.setenv(task, "1")
+    monkeypatch.setenv(count, "4")
+    opened = dataset(rows)
+    with pytest.raises(ValueError, match="one of 4 tasks"):
         list(opened)
+    assert len(keys(dataset(rows, world_size=1))) == 21
+    monkeypatch.setenv(count, "1")
+    assert len(keys(opened)) == 21
 
 
 def test_repeat_goes_through_fresh_epochs(rows):
@@ -85,8 +162,9 @@ def test_a_full_copy_has_an_epoch_of_its_own(rows, clone):
 def test_ranks_are_looked_up_when_they_are_needed(rows, monkeypatch):
     opened, alone = dataset(rows), dataset(rows, world_size=1)
     monkeypatch.setenv("WORLD_SIZE", "4")
+    assert len(opened) == 3
     with pytest.raises(ValueError, match="RANK is not set"):
-        len(opened)
+        list(opened)
     monkeypatch.setenv("RANK", "3")
     assert keys(opened) == keys(dataset(rows, rank=3, world_size=4)) and len(keys(alone)) == 21
     with pytest.raises(ValueError, match="Pass both"):
@@ -107,6 +185,9 @@ def test_ranks_are_looked_up_when_they_are_needed(rows, monkeypatch):
         ({"where": [("fps", "=", "fast")]}, "cannot be used"),
         ({"max_tokens": 9}, "pad="),
         ({"recipe": loaders.TensorRows(cfg_rate=0.1, columns=["vae_latent"])}, "cfg_rate=0.1 would do nothing"),
+        ({"shuffle": "yes"}, "shuffle must be"),
+        ({"revision": "latest"}, '"newest"'),
+        ({"group": 2}, "group must be"),
         ({"revision": 2}, "revisions 1 to 1"),
         ({"cache_size": "1GB"}, "cache_dir"),
     ],

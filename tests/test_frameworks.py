@@ -152,3 +152,43 @@ def test_accelerate_skips_exactly_the_first_batches_and_keeps_the_loaders_stages
     same_batches(skipping, list(plain)[1:])
     same_batches(loader, plain)
     assert torch.equal(torch.get_rng_state(), random_state) and isinstance(loader.dataset, loaders.ShardDataset)
+
+
+@pytest.mark.parametrize("own_length, want", [(None, [3, 4, 7, 8]), (5, [3, 5, 8, 10])])
+def test_accelerate_synchronises_gradients_at_the_end_of_an_epoch(rows, own_length, want):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    loader, is_synchronised = loaders.Loader(sixes(rows)), []
+    if own_length:
+        loader = loader.with_epoch(own_length)
+    for _ in range(2):
+        for _ in loader:
+            with accelerator.accumulate():
+                is_synchronised.append(accelerator.sync_gradients)
+    assert [step for step, each in enumerate(is_synchronised, 1) if each] == want
+
+
+@pytest.mark.parametrize("sizes", [(6, 2), (2, 6), (3, 4)])
+@pytest.mark.parametrize("bucket", [False, True])
+def test_lightning_resumed_with_another_batch_size_has_each_example_once_an_epoch(rows, tmp_path, sizes, bucket):
+    def train(size, **how):
+        make_loader = partial(loaders.Loader, loaders.ShardDataset(rows.dest, batch_size=size, bucket=bucket))
+        return fit(tmp_path, make_loader, max_epochs=2, **how)
+
+    before = train(sizes[0], save={"every_n_train_steps": 1})
+    for step in (1, 3, len(before) // 2):
+        steps = before[:step] + train(sizes[1], resume=step)
+        for epoch in range(2):
+            seen = [key for own, batch in steps if own == epoch for key in batch]
+            assert len(seen) == len(set(seen)) == 21, (step, epoch)
+
+
+def test_lightning_lets_a_loader_with_its_own_epochs_go_on(rows, tmp_path):
+    def train(**how):
+        steps = fit(tmp_path, lambda: loaders.Loader(sixes(rows)).with_epoch(3), max_epochs=4, **how)
+        return [batch for _, batch in steps]
+
+    want = [batch for _, batch in by_hand(sixes(rows), 3)]
+    assert train(save={"every_n_train_steps": 1}) == want
+    assert [train(resume=step) for step in (3, 5)] == [want[3:], want[5:]]

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import builders
+import orders
 import pytest
 import torch
 import webdataset as wds
@@ -17,9 +18,6 @@ from judges import hashes, run
 
 import loaders
 import wds_tools
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
-from loaders.order.plain import PlainOrder
 
 ROOT = Path(__file__).parent / "frozen/version-1"
 
@@ -64,11 +62,9 @@ def second_epoch(make):
 
 def large_orders():
     def order(count):
-        return PlainOrder(count, 4, Batching(world_size=8, seed=7))
+        return orders.plain(count, 4, 7, world_size=8)
 
-    return [
-        order(count).examples(Cursor(2), count // 64, 5).numbers.tolist() for count in (257, 65_537, 10**7, 2**33 + 1)
-    ]
+    return [orders.batch(order(count), count // 64, 5, 2).numbers.tolist() for count in (257, 65_537, 10**7, 2**33 + 1)]
 
 
 def expected(root):

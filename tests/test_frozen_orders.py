@@ -5,17 +5,13 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import orders
 import pytest
 from test_frozen_runs import BUCKETS, OWN, assert_holds, mix_of, of, ranks_of, two_epochs
 
 import loaders
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
-from loaders.order.blocks import BlockOrder
 from loaders.order.lanes import make_lanes
-from loaders.order.packed import PackedOrder, Packs
-from loaders.order.plain import PlainOrder
-from loaders.order.weighted import Tape, WeightedOrder
+from loaders.order.weighted import ByWeight
 
 FROZEN = Path(__file__).parent / "frozen/orders.json"
 VIDEO = loaders.Windows(2, tensors=["video"])
@@ -41,24 +37,20 @@ RUNS = {
 def large_orders():
     """Paths that a small dataset does not take: many lengths to a class, and weights that are not whole."""
     spread = np.arange(200_000) * 2654435761 % 100_003
-    batching = Batching(world_size=8, seed=7)
-    tape = Tape(spread / 70_000, None, np.array([0, len(spread)]))
-    marks = PlainOrder(int(tape.marks.sum()), 4, batching)
-    orders = [
-        PackedOrder(Packs(spread // 25 + 1, 16_000, 64), batching),
-        WeightedOrder(of_marks=marks, tape=tape, seed=7, is_shuffled=True),
+    by_weight = ByWeight(weights=spread / 70_000, seed=7, is_shuffled=True, always_rounds=True)
+    both = [
+        orders.packed(spread // 25 + 1, 16_000, 64, 7, world_size=8),
+        orders.plain(len(spread), 4, 7, by_weight, world_size=8),
     ]
-    return [[order.steps(Cursor()), order.examples(Cursor(2), 1000, 5).numbers.tolist()] for order in orders]
+    return [[order.steps.left(0), orders.batch(order, 1000, 5, 2).numbers.tolist()] for order in both]
 
 
 def large_block_orders():
     """Lanes that mix several blocks, that have one open, and that go a slice at a time. Some blocks are cut again."""
     sizes = np.arange(200_000) * 2654435761 % 30_011 + np.arange(200_000) // 150_000 * 50_000
     bytes_before = np.append(0, sizes.cumsum())
-    orders = [
-        BlockOrder(make_lanes(bytes_before, lanes, 7), 6, Batching(world_size=8, seed=7)) for lanes in (8, 64, 200)
-    ]
-    return [order.examples(Cursor(2), 1000, 5).numbers.tolist() for order in orders]
+    three = [orders.in_blocks(make_lanes(bytes_before, lanes, 7), 6, 7, world_size=8) for lanes in (8, 64, 200)]
+    return [orders.batch(order, 1000, 5, 2).numbers.tolist() for order in three]
 
 
 def resumed_batches(name, state):

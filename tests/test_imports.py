@@ -33,15 +33,15 @@ def test_imports_run_one_way(files, forbidden, exempt):
     assert not {(file, name) for file, name in found if name.startswith(forbidden) and file not in exempt}
 
 
-# From the bottom up. The public classes lie between the last two.
-FOLDERS = ["order", "planning", "reading", "recipes", "delivery", "schedules", "commands"]
+# From the bottom up. The files of `loaders` itself, `state` and `adapters` stand on all of them.
+FOLDERS = ["order", "planning", "reading", "recipes", "delivery", "examples"]
 
 
-@pytest.mark.parametrize("folder", FOLDERS[:-1])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_of_loaders_imports_only_those_below_it(folder):
     imported = {name for path in REPOSITORY.glob(f"loaders/{folder}/*.py") for name in imported_by(path)}
     used = {name.split(".")[1] for name in imported if name.startswith("loaders.")}
-    assert folder in used and used <= {"compat", *FOLDERS[: FOLDERS.index(folder) + 1]}
+    assert folder in used and used <= {"compat", "ranks", "sharing", *FOLDERS[: FOLDERS.index(folder) + 1]}
 
 
 STAGES = ["storage", "format", "dataset", "writing", "sources", "converting"]

@@ -63,7 +63,9 @@ def test_the_items_of_every_layout_collate(tmp_path):
     for layout, (source, options) in sources.items():
         wds_tools.convert(source, tmp_path / f"{layout}.out", workers=1, **options)
         batch = in_order(tmp_path / f"{layout}.out")[0]
-        item = loaders.ShardDataset(tmp_path / f"{layout}.out").as_map()[0]
+        examples = loaders.ShardDataset(tmp_path / f"{layout}.out").as_map()
+        examples.set_epoch(0)
+        item = examples[0]
         assert {name for name, value in batch.items() if isinstance(value, torch.Tensor)} <= item.keys()
         for name, value in default_collate([item]).items():
             has_an_item_each = isinstance(batch[name], list) and not isinstance(value, list)
@@ -109,3 +111,27 @@ def test_fetch_takes_keys_and_draws_and_packs_as_its_dataset_does(dest):
     ):
         with pytest.raises(ValueError, match=complaint):
             dataset.fetch(wanted)
+
+
+@pytest.mark.parametrize("batches", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_until_an_epoch_is_set_draws_come_from_torchs_generator(dest, batches, workers):
+    items = loaders.ShardDataset(dest, WINDOWS, where=ONE_SHAPE).as_map(batches=batches)
+    stock = DataLoader(items, num_workers=workers)
+
+    def starts(seed):
+        torch.manual_seed(seed)
+        return [int(batch["start"]) for batch in stock]
+
+    assert starts(0) == starts(0) != starts(1)
+
+
+def test_items_that_are_batches_are_those_of_a_single_rank(dest):
+    def make(**ranks):
+        return loaders.ShardDataset(dest, WINDOWS, batch_size=3, bucket=True, weights="weight", **ranks)
+
+    items, alone = make(rank=1, world_size=4).as_map(batches=True), make()
+    for epoch in (2, 5):
+        items.set_epoch(epoch)
+        alone.set_epoch(epoch)
+        same_batches([items[number] for number in range(len(items))], alone)

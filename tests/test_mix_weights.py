@@ -162,9 +162,9 @@ def test_a_state_restores_its_weights_and_a_later_call_wins(dest):
     loader.load_state_dict(state)
     other.set_weights([0, 0, 1])
     assert sources(loader) == [2] * (STEPS - 4)
-    for broken in ({"weights": [0, 0, 0]}, {"had": [1]}, {"weights": "111"}, {"next_weights": [1, 1, "1"]}):
+    for broken in ('"weights":[0,0,0]', '"weights":[1]', '"weights":[1,1,"1"]'):
         with pytest.raises(ValueError, match="not a loader's state"):
-            loader.load_state_dict(state | broken)
+            loader.load_state_dict(state | {"steps": state["steps"].replace('"weights":[0.0,1.0,0.0]', broken)})
 
 
 def test_setting_the_weights_that_are_in_force_changes_nothing(dest):

@@ -1,17 +1,15 @@
 from collections import Counter
 
 import numpy as np
+import orders
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loaders.order import draws
-from loaders.order.base import Cursor
-from loaders.order.batching import Batching
 from loaders.order.draws import Draws, repeat_numbers
-from loaders.order.grouped import GroupedOrder, make_groups
 from loaders.order.hashing import key_of, shuffled
-from loaders.order.plain import PlainOrder
+from loaders.order.lanes import make_lanes
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 1023, 1024, 1025, 2048, 4097, 65_536, 65_537])
@@ -50,9 +48,8 @@ def test_repeats_are_numbered_in_their_order(rows, is_sorted):
     assert got.tolist() == want if any(want) else got is None
 
 
-def steps_of(order, world_size, cursor=None):
-    cursor = cursor or Cursor()
-    return [[order.examples(cursor, step, rank) for rank in range(world_size)] for step in range(order.steps(cursor))]
+def steps_of(order, world_size, **place):
+    return list(zip(*(orders.batches(order, rank, **place) for rank in range(world_size)), strict=True))
 
 
 def real(steps):
@@ -60,7 +57,7 @@ def real(steps):
 
 
 def plain(count, batch_size, **options):
-    return PlainOrder(count, batch_size, Batching(seed=3, **options))
+    return orders.plain(count, batch_size, 3, **options)
 
 
 SHAPES = st.fixed_dictionaries(
@@ -71,8 +68,8 @@ SHAPES = st.fixed_dictionaries(
 @given(count=st.integers(1, 1500), before=SHAPES, after=SHAPES, cut=st.floats(0, 1), drop_last=st.booleans())
 def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, drop_last):
     first, second = (plain(count, drop_last=drop_last, **each) for each in (before, after))
-    done = steps_of(first, before["world_size"])[: round(cut * first.steps(Cursor()))]
-    rest = steps_of(second, after["world_size"], first.advance(Cursor(), len(done)))
+    done = steps_of(first, before["world_size"])[: round(cut * first.steps.left(0))]
+    rest = steps_of(second, after["world_size"], consumed=first.steps.advance(0, len(done)))
     whole = plain(count, batch_size=count, world_size=1)
     seen, want = real(done + rest), real(steps_of(whole, 1))
     assert seen == want[: len(seen)] and sorted(want) == list(range(count))
@@ -91,9 +88,10 @@ def test_any_cut_on_any_ranks_gives_the_one_order(count, before, after, cut, dro
 )
 def test_buckets_and_budgets_hold_in_every_step(examples, shape, max_tokens):
     buckets, lengths = np.array(examples).T
-    groups = make_groups(buckets, np.full(4, shape["batch_size"]), lengths if max_tokens else None, max_tokens)
-    order = GroupedOrder(groups, Batching(seed=0, world_size=shape["world_size"], even=shape["even"]))
-    steps, rest = steps_of(order, shape["world_size"]), steps_of(order, shape["world_size"], Cursor(consumed=1))
+    tokens = lengths if max_tokens else None
+    dealing = {"world_size": shape["world_size"], "even": shape["even"]}
+    order = orders.grouped(buckets, np.full(4, shape["batch_size"]), tokens, max_tokens, 0, **dealing)
+    steps, rest = steps_of(order, shape["world_size"]), steps_of(order, shape["world_size"], consumed=1)
     assert sorted(real(steps)) == list(range(len(examples))) and real(rest) == real(steps[1:])
     for step in steps:
         batches = [batch.numbers for batch in step]
@@ -106,11 +104,23 @@ def test_buckets_and_budgets_hold_in_every_step(examples, shape, max_tokens):
 
 def test_a_token_budget_wastes_little_and_makes_new_batches_each_epoch():
     lengths = np.random.default_rng(0).integers(50, 2000, 20_000)
-    groups = make_groups(np.zeros(len(lengths), np.int8), np.array([256]), lengths, 16_000)
-    order = GroupedOrder(groups, Batching(seed=0, world_size=4))
-    first, second = (
-        [batch.numbers for step in steps_of(order, 4, Cursor(epoch)) for batch in step] for epoch in (0, 1)
-    )
+    order = orders.grouped(np.zeros(len(lengths), np.int8), np.array([256]), lengths, 16_000, 0, world_size=4)
+    first, second = ([batch.numbers for step in steps_of(order, 4, epoch=epoch) for batch in step] for epoch in (0, 1))
     assert lengths.sum() / (len(first) * 16_000) > 0.9
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 5
     assert abs(np.corrcoef(list(map(len, first)), np.arange(len(first)))[0, 1]) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["plain", "grouped", "packed", "blocks"])
+def test_an_order_knows_what_it_has_delivered_without_making_the_steps(kind):
+    lengths = np.random.default_rng(0).integers(50, 2000, 40_000)
+    order = {
+        "plain": lambda: orders.plain(len(lengths), 50, 1, world_size=3),
+        "grouped": lambda: orders.grouped(lengths % 3, np.array([9, 30, 99]), lengths, 40_000, 1, world_size=3),
+        "packed": lambda: orders.packed(lengths, 40_000, 99, 1, world_size=3),
+        "blocks": lambda: orders.in_blocks(make_lanes(np.append(0, lengths.cumsum()), 6, 1), 50, 1, world_size=3),
+    }[kind]()
+    steps = steps_of(order, 3, epoch=4)
+    for done in (0, 1, len(steps) * 2 // 3, len(steps)):
+        delivered = order.items(4, order.is_delivered(4, order.steps.advance(0, done)))
+        assert sorted(delivered.numbers.tolist()) == sorted(real(steps[:done]))

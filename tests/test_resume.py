@@ -96,7 +96,7 @@ def test_after_any_other_stage_there_is_no_state(rows, stage, arguments):
         ({}, {"recipe": loaders.TensorRows(9)}, r"TensorRows\(\) in the state but TensorRows\(text_length=9\)"),
         ({}, {"where": [("fps", "=", 24)]}, "where"),
         ({}, {"shuffle": False}, "shuffle"),
-        ({"bucket": True}, {"bucket": True, "batch_size": 2}, "global batch 4.*global batch 2"),
+        ({}, {"weights": "fps"}, "weights is None in the state but fps here"),
     ],
 )
 def test_a_state_of_another_run_is_refused(rows, before, after, message):
@@ -233,3 +233,20 @@ def test_the_sampler_sets_any_epoch(rows):
         loader.sampler.set_epoch(epoch)
         other.set_epoch(epoch)
         assert keys(loader) == keys(other)
+
+
+def test_torchdata_with_workers_refuses_batches_that_have_changed(rows):
+    def stateful(**options):
+        return StatefulDataLoader(dataset(rows, **options), batch_size=None, num_workers=2)
+
+    stopped, changed = stateful(batch_size=7), stateful(batch_size=7, bucket=True)
+    next(iter(stopped))
+    changed.load_state_dict(stopped.state_dict())
+    with pytest.raises(ValueError, match="only with the same batches"):
+        list(changed)
+
+
+@pytest.mark.parametrize("steps", ["", "{", "[]", "eJw=", None, '{"cursor":{"batching":{"batch_size":0}}}', "[" * 9999])
+def test_a_state_whose_text_is_damaged_is_refused(rows, steps):
+    with pytest.raises(ValueError, match="not a loader's state"):
+        resumed(dataset(rows), saved(loaders.Loader(dataset(rows))) | {"steps": steps})

@@ -17,7 +17,7 @@ from loaders.planning.nesting import map_nested
 from loaders.reading.kernel import KERNELS, NUMPY
 from loaders.recipes import default_recipe
 from loaders.recipes.audio_text import AudioText
-from loaders.recipes.base import Recipe
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.processes import usable_cores

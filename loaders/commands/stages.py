@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from loaders.dataset import ShardDataset
 from loaders.delivery.device import Destination
 from loaders.delivery.jobs import make_job, run_here
-from loaders.order.base import Cursor
+from loaders.order.cursor import Cursor
 from loaders.planning.copy_plan import CopyPlan
 from loaders.planning.planner import plan_batch
 from loaders.reading.file_reader import DatasetReader
 from loaders.reading.kernel import Clocks, Kernel
 from loaders.reading.store_reader import Outputs
+from loaders.schedule import Schedule, Step
 
 # Far from the epochs that were just read, so that these bytes are no more likely to be cached than any.
 _FIRST_EPOCH = 1000
@@ -39,10 +40,12 @@ class _TimedReader:
         self.seconds += time.perf_counter() - started
 
 
-def _steps(dataset: ShardDataset) -> Iterator[tuple[Cursor, int]]:
+def _steps(schedule: Schedule) -> Iterator[tuple[Callable[[int], Step], int]]:
     for epoch in itertools.count(_FIRST_EPOCH):
-        for step in range(len(dataset)):
-            yield Cursor(epoch), step
+        cursor = schedule.settled(Cursor(epoch))
+        step_at = schedule.steps_after(cursor, schedule.rank())
+        for number in range(schedule.steps_left(cursor)):
+            yield step_at, number
 
 
 def _send(batch: Any, destination: Destination) -> None:
@@ -63,10 +66,9 @@ def stage_seconds(dataset: ShardDataset, device: torch.device | None, seconds: f
     planning = making = sending = 0.0
     batches = 0
     deadline = time.perf_counter() + seconds
-    for cursor, step in _steps(dataset):
+    for step_at, number in _steps(schedule):
         started = time.perf_counter()
-        recipe_plan, _ = schedule.recipe_plan(schedule.order().examples(cursor, step, schedule.rank().rank), 0)
-        plan = plan_batch(recipe_plan, stored_bytes_only=as_parcel)
+        plan = plan_batch(step_at(number).recipe_plan(), stored_bytes_only=as_parcel)
         planned = time.perf_counter()
         batch = run_here(make_job(plan, reader, pool, threads=1, as_parcel=as_parcel))
         made = time.perf_counter()

@@ -1,34 +1,14 @@
-"""What every order has in common: the cursor that it is asked about, and the answer that it gives."""
+"""Order: the stages put together, and the answer that they give."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
-Weights = tuple[float, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Mixture:
-    """The weights of a mix, and where its datasets stood when those came into force."""
-
-    weights: Weights
-    since: int  # a step of the mix, counted from the start of epoch 0
-    had: tuple[int, ...]  # how many steps each dataset had given by then
-
-
-@dataclass(frozen=True, slots=True)
-class Cursor:
-    """A place in an order. It is all that a state holds, besides the description of its run."""
-
-    epoch: int = 0
-    consumed: int = 0  # progress through the epoch, in the order's own unit
-    revision: int = 0  # 0 stands for the revision that was opened
-    mixture: Mixture | None = None  # only for a mix whose weights have been changed
-
-    def at_epoch(self, epoch: int) -> "Cursor":
-        """The start of another epoch, which is on the revision that was opened."""
-        return Cursor(epoch, mixture=self.mixture)
+from loaders.order.codes import CHUNK
+from loaders.order.dealing import Share
+from loaders.order.sampling import Items, Line
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,8 +17,8 @@ class Selection:
 
     numbers: np.ndarray  # their places in their dataset's list of examples
     filler: np.ndarray  # true for those that only fill the batch up
-    epoch: int  # their dataset's epoch, which fixes their draws
-    source: int = 0  # in a mix, the number of their dataset
+    epoch: int  # their dataset's epoch, which fixes their draws together with `variant`
+    variant: int = 0
     copies: np.ndarray | None = None  # with weights, which of its example's copies in the epoch each is, from 0
 
     def take(self, places: np.ndarray) -> "Selection":
@@ -46,18 +26,56 @@ class Selection:
         return replace(self, numbers=self.numbers[places], filler=self.filler[places], copies=copies)
 
 
-class Order(Protocol):
-    """An order keeps no state, so any step of any epoch costs the same."""
+class Steps(ABC):
+    """Cuts a line's places into steps. It keeps no state, so any step of any epoch costs the same."""
 
-    @property
-    def name(self) -> str:
-        """What a state calls this order. The number in it is its version."""
+    @abstractmethod
+    def left(self, consumed: int) -> int:
+        """How many steps follow. It is the same on every rank, and in every epoch."""
 
-    def steps(self, cursor: Cursor) -> int:
-        """How many steps are left in the cursor's epoch. It is the same on every rank."""
+    @abstractmethod
+    def advance(self, consumed: int, steps: int) -> int:
+        """Progress after that many more steps."""
 
-    def examples(self, cursor: Cursor, step: int, rank: int) -> Selection:
-        """What `rank` gets, `step` steps after the cursor."""
+    @abstractmethod
+    def share(self, epoch: int, consumed: int, rank: int) -> Share:
+        """What `rank` gets of the next step."""
 
-    def advance(self, cursor: Cursor, steps: int) -> Cursor:
-        """The cursor `steps` steps later, in the same epoch."""
+    @abstractmethod
+    def delivered(self, epoch: int, consumed: int) -> Iterator[np.ndarray]:
+        """The places that all ranks have had, in no order, and some thousands at a time."""
+
+    def runs_around(self, places: np.ndarray) -> list[tuple[int, int]]:
+        """The runs of places that are worth fetching together with these."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Order:
+    line: Line
+    steps: Steps
+    variant: int = 0
+    keeps_spares: bool = False  # as fillers, so that batches keep their size
+
+    def select(self, epoch: int, share: Share) -> Selection:
+        numbers, copies, is_spare = self.line.at(share.places, epoch)
+        filler = share.filler if is_spare is None else share.filler | is_spare
+        selection = Selection(numbers=numbers, filler=filler, epoch=epoch, variant=self.variant, copies=copies)
+        if is_spare is None or self.keeps_spares:
+            return selection
+        return selection.take(np.array([0]) if is_spare.all() else np.flatnonzero(~is_spare))
+
+    def is_delivered(self, epoch: int, consumed: int) -> np.ndarray:
+        """For each place of the line."""
+        mask = np.zeros(self.line.count, bool)
+        for places in self.steps.delivered(epoch, consumed):
+            mask[places] = True
+        return mask
+
+    def items(self, epoch: int, is_wanted: np.ndarray) -> Items:
+        """What stands at the places of this mask, without spares."""
+        chunks = []
+        size = CHUNK // 16  # looking a place up on a tape takes 16 numbers
+        for start in range(0, max(len(is_wanted), 1), size):
+            chunks.append(self.line.at(start + np.flatnonzero(is_wanted[start : start + size]), epoch).real())
+        return Items.joined(chunks)

@@ -1,17 +1,18 @@
-"""`shuffle="blocks"`: an order whose examples can be fetched many at a time.
+"""`shuffle="blocks"`: arranging places so that their examples can be fetched many at a time.
 
 The places of an epoch go to the lanes in turn. Each lane goes through its blocks in a new order every epoch, and
 through each block in a new order too. A rank takes whole lanes.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from loaders.order.base import Cursor, Selection
-from loaders.order.batching import Batching
+from loaders.order.base import Steps
+from loaders.order.codes import in_pieces
+from loaders.order.dealing import Dealing, Share
 from loaders.order.hashing import key_of, scramble, shuffled_places
 from loaders.order.lanes import Lanes
 
@@ -28,36 +29,40 @@ class _Line(NamedTuple):
     group_edges: np.ndarray  # a group is the blocks that a lane has open together
 
 
-class BlockOrder:
-    """Progress counts examples, so a cursor means the same for any batch size and any number of ranks."""
+class BlockSteps(Steps):
+    """Progress counts places, so it means the same for any batch size and any number of ranks."""
 
-    name = "blocks 1"
-
-    def __init__(self, lanes: Lanes, batch_size: int, batching: Batching) -> None:
+    def __init__(
+        self, lanes: Lanes, batch_size: int, seed: int, dealing: Dealing, open_blocks: int = OPEN_BLOCKS
+    ) -> None:
         self._lanes = lanes
         self._batch_size = batch_size
-        self._batching = batching
-        self._step_size = batch_size * batching.world_size
-        self._slices = math.ceil(lanes.count / OPEN_BLOCKS)
+        self._seed = seed
+        self._dealing = dealing
+        self._open_blocks = open_blocks
+        self._step_size = batch_size * dealing.world_size
+        self._slices = math.ceil(lanes.count / open_blocks)
         self._lines: dict[int, _Line] = {}
 
-    def steps(self, cursor: Cursor) -> int:
-        return self._batching.steps_for(self._lanes.examples - cursor.consumed, self._step_size)
+    def left(self, consumed: int) -> int:
+        return self._dealing.steps_for(self._lanes.examples - consumed, self._step_size)
 
-    def advance(self, cursor: Cursor, steps: int) -> Cursor:
-        return replace(cursor, consumed=min(cursor.consumed + steps * self._step_size, self._lanes.examples))
+    def advance(self, consumed: int, steps: int) -> int:
+        return min(consumed + steps * self._step_size, self._lanes.examples)
 
-    def examples(self, cursor: Cursor, step: int, rank: int) -> Selection:
+    def delivered(self, epoch: int, consumed: int) -> Iterator[np.ndarray]:
+        return (self._arranged(piece, epoch) for piece in in_pieces(min(consumed, self._lanes.examples)))
+
+    def share(self, epoch: int, consumed: int, rank: int) -> Share:
         count = self._lanes.examples
-        places = self._places(cursor.consumed + step * self._step_size, rank)
+        places = self._places(consumed, rank)
         own = places[places < count]
-        size = self._batch_size if self._batching.even else max(len(own), 1)
+        size = self._batch_size if self._dealing.even else max(len(own), 1)
         filler = np.arange(size) >= len(own)
         if not len(own):  # it repeats the last example of one of its lanes, which it has fetched already
             lanes_back = (places[:1] - count) // self._lanes.count + 1
             own = np.maximum(places[:1] - lanes_back * self._lanes.count, 0)
-        numbers = self._examples_at(np.resize(own, size), cursor.epoch)
-        return Selection(numbers=numbers, filler=filler, epoch=cursor.epoch)
+        return Share(self._arranged(np.resize(own, size), epoch), filler)
 
     def _places(self, start: int, rank: int) -> np.ndarray:
         """A rank's share of the step that begins at `start`.
@@ -66,12 +71,12 @@ class BlockOrder:
         every world size that can have this step size divides the number of teams. So ranks take whole teams.
         """
         teams = math.gcd(self._step_size, self._lanes.count)
-        teams_a_rank = teams // self._batching.world_size
+        teams_a_rank = teams // self._dealing.world_size
         own_teams = rank * teams_a_rank + np.arange(teams_a_rank)
         first_places = start + (own_teams - start) % teams
         return (first_places[:, None] + np.arange(0, self._step_size, teams)).ravel()
 
-    def _examples_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
+    def _arranged(self, places: np.ndarray, epoch: int) -> np.ndarray:
         line = self._line(epoch)
         place_in_lane, lane = np.divmod(places, self._lanes.count)
         lane_length, longer_lanes = divmod(self._lanes.examples, self._lanes.count)
@@ -85,24 +90,24 @@ class BlockOrder:
         return self._lanes.edges[line.blocks[turn]] + on_line - line.block_edges[turn]
 
     def _key(self, name: str, epoch: int) -> int:
-        return key_of(self._batching.seed or 0, name, epoch)
+        return key_of(self._seed, name, epoch)
 
     def _line(self, epoch: int) -> _Line:
         line = self._lines.get(epoch)
         if line is None:
-            line = _make_line(self._lanes, self._key("blocks", epoch))
+            line = _make_line(self._lanes, self._key("blocks", epoch), self._open_blocks)
             self._lines = {epoch: line}
         return line
 
-    def runs_around(self, numbers: np.ndarray) -> list[tuple[int, int]]:
-        """The runs of examples to fetch for these. They are whole blocks, unless a rank has too many lanes for that."""
-        lanes_a_rank = self._lanes.count // self._batching.world_size
-        slices_a_run = max(self._slices * OPEN_BLOCKS // lanes_a_rank, 1)
-        starts, stops = _slice_around(numbers, self._lanes.edges, self._slices, slices_a_run)
+    def runs_around(self, places: np.ndarray) -> list[tuple[int, int]]:
+        """They are whole blocks, unless a rank has too many lanes for that."""
+        lanes_a_rank = self._lanes.count // self._dealing.world_size
+        slices_a_run = max(self._slices * self._open_blocks // lanes_a_rank, 1)
+        starts, stops = _slice_around(places, self._lanes.edges, self._slices, slices_a_run)
         return list(dict.fromkeys(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
-def _make_line(lanes: Lanes, key: int) -> _Line:
+def _make_line(lanes: Lanes, key: int, open_blocks: int) -> _Line:
     numbers = np.arange(len(lanes.lane_of_block))
     blocks = np.lexsort([scramble(numbers.astype(np.uint64), key), lanes.lane_of_block])
     block_edges = np.append(0, np.diff(lanes.edges)[blocks].cumsum())
@@ -110,7 +115,7 @@ def _make_line(lanes: Lanes, key: int) -> _Line:
     lane = lanes.lane_of_block[blocks]
     blocks_in_lane = np.bincount(lane)
     turn_in_lane = numbers - (blocks_in_lane.cumsum() - blocks_in_lane)[lane]
-    groups_in_lane = -(-blocks_in_lane // max(OPEN_BLOCKS // lanes.count, 1))
+    groups_in_lane = -(-blocks_in_lane // max(open_blocks // lanes.count, 1))
     group = turn_in_lane * groups_in_lane[lane] // blocks_in_lane[lane]
     begins_group = (turn_in_lane == 0) | (np.diff(group, prepend=0) != 0)
     return _Line(blocks, block_edges, block_edges[np.append(begins_group, True)])

@@ -1,12 +1,18 @@
 """Arrays with a value for each of many millions of examples, made a chunk at a time and kept in few bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 CHUNK = 1 << 20
+_PIECE = 1 << 14
 _WIDEST_TABLE = 1 << 22
 _SIGNED_TYPES = (np.int8, np.int16, np.int32, np.int64)
+
+
+def in_pieces(stop: int) -> Iterator[np.ndarray]:
+    """The numbers below `stop`, in pieces that fit the processor's cache."""
+    return (np.arange(start, min(start + _PIECE, stop)) for start in range(0, stop, _PIECE))
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:

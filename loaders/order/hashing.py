@@ -43,9 +43,15 @@ def shuffled(count: int, key: int, start: int, stop: int) -> np.ndarray:
 
 @lru_cache(256)
 def _block(count: int, key: int, number: int) -> np.ndarray:
-    places = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, count), dtype=_U64)
+    return shuffled_at(count, key, np.arange(number * _BLOCK, min((number + 1) * _BLOCK, count)))
+
+
+def shuffled_at(count: int, key: int, places: np.ndarray) -> np.ndarray:
+    """Any places of the permutation that `shuffled` gives."""
     if count <= _BLOCK:  # a Feistel network this narrow would favour some orders
-        return np.argsort(scramble(places, key), kind="stable")
+        return np.argsort(scramble(np.arange(count, dtype=_U64), key), kind="stable")[places]
+
+    places = places.astype(_U64)
     # The network permutes the next power of two. What lands beyond `count` goes through it again.
     bits = (count - 1).bit_length()
     outside = np.arange(len(places))

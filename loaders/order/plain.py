@@ -1,37 +1,41 @@
-"""The default order: one shuffle of everything."""
+"""The default grouping: each step takes the next places of one shuffle of everything."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from loaders.order.base import Cursor, Selection
-from loaders.order.batching import Batching
+from loaders.order.arranging import Shuffle
+from loaders.order.base import Steps
+from loaders.order.codes import in_pieces
+from loaders.order.dealing import Dealing, Share
 
 
 @dataclass(frozen=True)
-class PlainOrder:
-    """Progress counts examples, so a cursor means the same for any batch size and any number of ranks."""
+class PlainSteps(Steps):
+    """Progress counts places, so it means the same for any batch size and any number of ranks."""
 
     count: int
     batch_size: int
-    batching: Batching
-
-    name = "plain 1"
+    shuffle: Shuffle
+    dealing: Dealing
 
     @property
     def _step_size(self) -> int:
-        return self.batch_size * self.batching.world_size
+        return self.batch_size * self.dealing.world_size
 
-    def steps(self, cursor: Cursor) -> int:
-        return self.batching.steps_for(self.count - cursor.consumed, self._step_size)
+    def left(self, consumed: int) -> int:
+        return self.dealing.steps_for(self.count - consumed, self._step_size)
 
-    def examples(self, cursor: Cursor, step: int, rank: int) -> Selection:
-        def examples_at(places: range) -> np.ndarray:
-            return self.batching.permuted(self.count, places, "examples", cursor.epoch)
+    def advance(self, consumed: int, steps: int) -> int:
+        return min(consumed + steps * self._step_size, self.count)
 
-        start = cursor.consumed + step * self._step_size
-        stop = min(start + self._step_size, self.count)
-        return self.batching.deal(cursor, range(start, stop), rank, self.batch_size, examples_at)
+    def share(self, epoch: int, consumed: int, rank: int) -> Share:
+        def arranged(part: range) -> np.ndarray:
+            return self.shuffle.run(self.count, part, "examples", epoch)
 
-    def advance(self, cursor: Cursor, steps: int) -> Cursor:
-        return replace(cursor, consumed=min(cursor.consumed + steps * self._step_size, self.count))
+        return self.dealing.deal(range(consumed, self.advance(consumed, 1)), rank, self.batch_size, arranged)
+
+    def delivered(self, epoch: int, consumed: int) -> Iterator[np.ndarray]:
+        for piece in in_pieces(min(consumed, self.count)):
+            yield self.shuffle.at(self.count, piece, "examples", epoch)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from loaders.order.base import Cursor, Mixture, Weights
+from loaders.order.cursor import Cursor, Mixture, Weights
 from loaders.order.hashing import key_of, shuffled
 
 _BLOCK_STEPS = 1024  # turns are shuffled within blocks of this many steps
@@ -61,14 +61,14 @@ class Turns:
     epoch_steps: int
     seed: int
 
-    def _step_of(self, cursor: Cursor) -> int:
+    def step_of(self, cursor: Cursor) -> int:
         """Counted from the start of epoch 0."""
         return cursor.epoch * self.epoch_steps + cursor.consumed
 
     def in_force(self, cursor: Cursor) -> Mixture:
         """A cursor that has gone back to before its weights were set keeps them, and takes each dataset back too."""
         mixture = cursor.mixture or Mixture(self.first_weights, 0, (0,) * len(self.first_weights))
-        step = self._step_of(cursor)
+        step = self.step_of(cursor)
         if step >= mixture.since:
             return mixture
         had = np.maximum(np.array(mixture.had) - _quotas(mixture.weights, mixture.since - step), 0)
@@ -82,13 +82,14 @@ class Turns:
     def turn(self, cursor: Cursor, steps_later: int) -> tuple[int, int]:
         """Whose turn it is, and how many turns that dataset has had before."""
         mixture = self.in_force(cursor)
-        step = self._step_of(cursor) + steps_later
+        step = self.step_of(cursor) + steps_later
         block = self._block_around(mixture, step)
         return _block(mixture, self.seed, block.start, block.stop)[step - block.start]
 
-    def _had(self, cursor: Cursor) -> tuple[int, ...]:
+    def had(self, cursor: Cursor) -> tuple[int, ...]:
+        """How many turns each dataset has had."""
         mixture = self.in_force(cursor)
-        step = self._step_of(cursor)
+        step = self.step_of(cursor)
         block = self._block_around(mixture, step)
         had = _had_before_block(mixture, block.start)
         for owner, _ in _block(mixture, self.seed, block.start, block.stop)[: step - block.start]:
@@ -100,4 +101,4 @@ class Turns:
         in_force = self.in_force(start)
         if weights is None or shares(weights) == shares(in_force.weights):
             return replace(start, mixture=start.mixture and in_force)
-        return replace(start, mixture=Mixture(weights, self._step_of(start), self._had(reached)))
+        return replace(start, mixture=Mixture(weights, self.step_of(start), self.had(reached)))

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from loaders.recipes.audio_text import AudioText
-from loaders.recipes.base import Recipe
 from loaders.recipes.collated import Collated
 from loaders.recipes.latent_blocks import LatentBlocks
 from loaders.recipes.members import Members
 from loaders.recipes.musubi_latents import MusubiLatents
+from loaders.recipes.recipe import Recipe
 from loaders.recipes.sd_latents import SdLatents
 from loaders.recipes.stream_spans import StreamSpans
 from loaders.recipes.teacher_latents import TeacherLatents

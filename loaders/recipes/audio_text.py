@@ -16,6 +16,7 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.planning.lists import listed_rows
 from loaders.recipes.base import Examples, Index
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.errors import import_extra
 from wds_tools.format.index import AUDIO
@@ -51,7 +52,7 @@ def _samples(data: memoryview) -> tuple[np.ndarray, int]:
 
 
 @dataclass(frozen=True)
-class AudioText:
+class AudioText(Recipe):
     """Mono audio at one rate, with its text's token ids. `tokenizer` serves lines that have no `text_ids`."""
 
     sample_rate: int = 16000

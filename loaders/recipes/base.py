@@ -1,12 +1,11 @@
-"""The protocol between a recipe and the loader."""
+"""What a recipe and the loader hand each other."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
@@ -15,10 +14,6 @@ from wds_tools.format.manifest import ADOPTED
 from wds_tools.names import beside
 
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
-# A plan may give its examples' start and stop under this key, so that `fetch` can name a window that was chosen.
-WINDOW = "__window__"
-# A plan may list under this key the names for its clips' ids, if a trainer needs `clip` for a tensor.
-ID_KEYS = "__id_keys__"
 
 
 class Index:
@@ -88,14 +83,21 @@ class Examples:
         return Examples(taken(self.clip), taken(self.start), taken(self.stop), taken(self.repeat))
 
 
-class Recipe(Protocol):
-    """It may have more methods, such as `shapes` for `bucket=True`. docs/extending.md lists them."""
+class Plan(dict[str, Any]):
+    """A recipe's plan, for one that has more to tell the loader than the batch's keys."""
 
-    def examples(self, index: Index, clips: np.ndarray) -> Examples:
-        """The examples that these rows of the split give."""
+    window: tuple[np.ndarray, np.ndarray] | None = None  # the examples' start and stop, for the keys of `fetch`
+    id_keys: Sequence[str] = ("clip",)  # the names for its clips' ids, if a trainer needs `clip` for a tensor
 
-    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
-        """One batch: a Field for each stored tensor, and arrays or lists for the rest. Does no I/O."""
+    @staticmethod
+    def of(plan: Mapping[str, Any]) -> "Plan":
+        return plan if isinstance(plan, Plan) else Plan(plan)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Plan":
+        other = Plan(values)
+        other.window = self.window
+        other.id_keys = self.id_keys
+        return other
 
 
 def _added_keys(plan: Mapping[str, Any]) -> list[str]:
@@ -104,14 +106,14 @@ def _added_keys(plan: Mapping[str, Any]) -> list[str]:
     return [key for field in fields for key in (field.mask, field.length, *field.masks) if key]
 
 
-def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
+def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> Plan:
     """A plan of a recipe's `own` keys, and of tensors that the user named. A name that is taken gains an underscore."""
-    return beside({*own, *_added_keys(tensors), *BATCH_KEYS, WINDOW}, tensors) | own
+    return Plan(beside({*own, *_added_keys(tensors), *BATCH_KEYS}, tensors) | own)
 
 
-def with_batch_keys(plan: dict[str, Any], keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
+def with_batch_keys(plan: Plan, keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
     """A recipe's plan with the keys that every batch has."""
-    ours = {"__key__": keys, **dict.fromkeys(plan.pop(ID_KEYS, ["clip"]), clips), "__filler__": filler}
+    ours = {"__key__": keys, **dict.fromkeys(plan.id_keys, clips), "__filler__": filler}
     return with_own_keys(plan, ours)
 
 

@@ -14,7 +14,8 @@ from torch.utils.data import default_collate
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import main_tensor, shape_codes
+from loaders.recipes.parts import checked_patch, latent_tokens, main_tensor, shape_codes
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.structure import BARE, STRUCTURE, Node, leaves, rebuilt
@@ -47,7 +48,7 @@ def _parsed(text: str | None, folders: tuple[str, ...]) -> _Structure:
 
 
 @dataclass(frozen=True)
-class Collated:
+class Collated(Recipe):
     """What torch's `default_collate` makes of a clip's files.
 
     Args:
@@ -56,11 +57,14 @@ class Collated:
         folders: The folders that the trainer is set to read, such as `["latents", "conditions", "audio_latents"]`.
             Clips that lack one are left out, and other folders are not read. A dict also gives each its key in the
             batch.
+        patch: The size of a token along the last axes of the latents, for `max_tokens` and `pack`. For LTX those are
+            F, H and W.
     """
 
     single: bool = False
     unpack: bool = False
     folders: Sequence[str] | Mapping[str, str] | None = None
+    patch: Sequence[int] | None = None
 
     @property
     def has_batch_axis(self) -> bool:
@@ -105,6 +109,17 @@ class Collated:
             codes += [np.asarray(table.column(name, clips).fill_null(0), np.int64) for name in columns]
         return codes
 
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        table, clips = index.table, examples.clip
+        main = self.main_tensor(index, clips)
+        folder = main.removesuffix(".latents")
+        if self.patch is None or folder not in _sized_folders(table):
+            return latent_tokens(table, main, clips, self.patch)
+        tokens = np.ones(len(clips), np.int64)
+        for name, size in zip(_LTX_SIZES, (1, 1, *checked_patch(self.patch))[-3:], strict=True):
+            tokens *= -(-np.asarray(table.column(f"{folder}.{name}", clips).fill_null(1), np.int64) // size)
+        return tokens
+
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         metas = table.meta(clips)
@@ -145,10 +160,8 @@ class Collated:
         tensor: Field | Built = Field(table, clips, name)
         folder = name.removesuffix(".latents")
         if self.unpack and folder in _sized_folders(table):
-            sizes = {tuple(meta[f"{folder}.{size}"] for size in _LTX_SIZES) for meta in metas}
-            if len(sizes) > 1:
-                raise ValueError(f"{name} has the sizes {sorted(sizes)} in one batch. Pass bucket=True.")
-            tensor = Built(tensor, partial(_unpacked, tuple(map(int, sizes.pop()))))
+            sizes = [tuple(int(meta[f"{folder}.{size}"]) for size in _LTX_SIZES) for meta in metas]
+            tensor = Built(tensor, partial(_unpacked, name, sizes))
         return Built(tensor, itemgetter(0)) if self.single else tensor
 
 
@@ -170,8 +183,13 @@ def _sized_folders(table: Table) -> list[str]:
     return [each for each in folders if all(f"{each}.{size}" in table.info.columns for size in _LTX_SIZES)]
 
 
-def _unpacked(sizes: tuple[int, ...], latents: torch.Tensor) -> torch.Tensor:
+def _unpacked(name: str, sizes_of_each: list[tuple[int, ...]], latents: Any) -> Any:
     """[B, F·H·W, C] becomes [B, C, F, H, W]. Latents that have that form already stay as they are."""
+    if isinstance(latents, list):  # in a packed batch
+        return [_unpacked(name, [own], each[None])[0] for own, each in zip(sizes_of_each, latents, strict=True)]
+    if len(set(sizes_of_each)) > 1:
+        raise ValueError(f"{name} has the sizes {sorted(set(sizes_of_each))} in one batch. Pass bucket=True.")
+    sizes = sizes_of_each[0]
     return latents.transpose(1, 2).unflatten(2, sizes).contiguous() if latents.ndim == 3 else latents
 
 
@@ -183,7 +201,7 @@ def _check_alike(table: Table, clips: np.ndarray, structures: list[_Structure]) 
             names = (first.tensors ^ other.tensors) | (first.types.keys() ^ other.types.keys())
             raise ValueError(
                 f"Clips {one} and {two} differ in {min(names)}, so they cannot share a batch. "
-                "Pass bucket=True to keep them apart."
+                "Pass bucket=True to keep them apart, or name the folders that all need in Collated(folders=...)."
             )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaders.recipes.base import Index
-from loaders.recipes.parts import joined_table, type_codes
+from loaders.recipes.parts import joined_table, type_codes, whole_lengths
 from wds_tools.dataset.references import flat_numbers
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
@@ -37,6 +37,14 @@ class Join:
         if self.null is None and not has_row.all():
             clip = self.index.table.ids(clips[~has_row][:1])[0]
             raise DataError(f"Clip {clip} has no {self.column}. Name a row to use instead with null=, or use where.")
+
+    def longest(self, tensor: str, clips: np.ndarray) -> np.ndarray:
+        """For each clip, the greatest length of the tensor among the rows that it may get."""
+        rows, holders = flat_numbers(self.index.table.column(self.column, clips))
+        of_null = 0 if self.null is None else self.table.lengths(tensor, [self.null])[0]
+        longest = np.full(len(clips), of_null, np.int64)
+        np.maximum.at(longest, holders, whole_lengths(self.table, tensor, rows))
+        return longest
 
     def shape_codes(self, tensor: str, clips: np.ndarray, *, is_padded: bool, may_be_null: bool) -> np.ndarray:
         """A clip's bucket is fixed, so all the rows that it may draw need one shape."""

@@ -1,5 +1,6 @@
 """The recipe of the latent-table layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +9,18 @@ import torch
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
-from loaders.recipes.base import WINDOW, Examples, Index
-from loaders.recipes.parts import chosen, every_window, shape_codes, window_counts
+from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.parts import chosen, every_window, latent_tokens, shape_codes, window_counts
+from loaders.recipes.recipe import Recipe
 from wds_tools.units import require_fraction, require_integer
 
 
 @dataclass(frozen=True)
-class LatentBlocks:
-    """Overlapping blocks of short clips, with a caption and its embedding."""
+class LatentBlocks(Recipe):
+    """Overlapping blocks of short clips, with a caption and its embedding.
+
+    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    """
 
     mode: str = "block"
     block_len: int = 4
@@ -24,6 +29,7 @@ class LatentBlocks:
     random_caption: bool | None = None
     primary_p: float = 0.5
     dtype: torch.dtype = torch.float32
+    patch: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in ("block", "clip"):
@@ -56,15 +62,20 @@ class LatentBlocks:
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         return shape_codes(index.table, "latents", examples.clip, padded=self.mode == "block")
 
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        steps = np.full(len(examples), self.block_len) if self.mode == "block" else None
+        return latent_tokens(index.table, "latents", examples.clip, self.patch, steps)
+
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         latents = Field(table, clips, "latents", dtype=self.dtype)
-        plan = {"latents": latents, "global_idx": np.array(table.values("global_idx", clips), np.int64)}
+        plan = Plan(latents=latents, global_idx=np.array(table.values("global_idx", clips), np.int64))
         if self.mode == "block":
             block = self._block(index, examples, draw)
             latents.start = block * self._stride
             latents.stop = latents.start + self.block_len
-            plan |= {"block_index": block, "start": latents.start, WINDOW: (latents.start, latents.stop)}
+            plan |= {"block_index": block, "start": latents.start}
+            plan.window = (latents.start, latents.stop)
         if "caption_ids" in table.info.references:
             captions = index.shared("captions")
             drawn = self._caption_rows(table.values("caption_ids", clips), draw)

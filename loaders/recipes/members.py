@@ -11,6 +11,7 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.decoding import decode
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.members import member_value, unzipped
@@ -51,7 +52,7 @@ def check_adopted_tensors(index: Index, names: Iterable[str], clips: np.ndarray)
 
 
 @dataclass(frozen=True)
-class Members:
+class Members(Recipe):
     """A list for each kind of member, decoded; None where a sample lacks it. Images and pickles stay bytes."""
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:

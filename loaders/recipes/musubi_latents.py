@@ -1,5 +1,6 @@
 """The recipe of the musubi layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
-from loaders.recipes.base import ID_KEYS, Examples, Index
-from loaders.recipes.parts import main_tensor, type_codes
+from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.parts import latent_tokens, main_tensor, type_codes
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 
 _VARLEN = "varlen_"
@@ -20,8 +22,13 @@ def _tables(index: Index, clips: np.ndarray) -> list[tuple[Table, np.ndarray]]:
 
 
 @dataclass(frozen=True)
-class MusubiLatents:
-    """musubi-tuner's batch: every tensor of a latent file and of its text file, stacked or as a list."""
+class MusubiLatents(Recipe):
+    """musubi-tuner's batch: every tensor of a latent file and of its text file, stacked or as a list.
+
+    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    """
+
+    patch: Sequence[int] | None = None
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(self, "musubi", columns=["text", "frame_start"])
@@ -38,8 +45,11 @@ class MusubiLatents:
                 codes.append(type_codes(table, name, rows, free_axes=free_axes))
         return codes
 
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        return latent_tokens(index.table, self.main_tensor(index, examples.clip), examples.clip, self.patch)
+
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
-        plan: dict[str, Any] = {}
+        plan = Plan()
         has_tensor_named_clip = False
         for table, rows in _tables(index, examples.clip):
             has_tensor_named_clip |= not {"clip", f"{_VARLEN}clip"}.isdisjoint(table.tensors)
@@ -47,5 +57,5 @@ class MusubiLatents:
                 if any(table.has(name, rows)):
                     plan[name.removeprefix(_VARLEN)] = Field(table, rows, name, as_list=name.startswith(_VARLEN))
         plan.setdefault("timesteps", None)
-        plan[ID_KEYS] = ["clip_"] if has_tensor_named_clip else ["clip", "clip_"]
+        plan.id_keys = ["clip_"] if has_tensor_named_clip else ["clip", "clip_"]
         return plan

@@ -16,6 +16,7 @@ from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.files import SHARED
 from wds_tools.format.tensors import TensorType
+from wds_tools.format.timing import TimeAxis
 from wds_tools.units import require_integer, some
 
 __all__ = ["column", "dropped", "joined_rows", "padded", "patch_tokens", "reference_steps", "shape_codes"]
@@ -202,6 +203,36 @@ def _patch_tokens(
         lengths = table.over_types(tensor, partial(_length_along, axis), rows)
         tokens *= -(-np.where(time_axes == ranks + axis, whole, lengths) // size)
     return tokens
+
+
+def latent_tokens(
+    table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int] | None, steps: np.ndarray | None = None
+) -> np.ndarray:
+    """`patch_tokens`. Without a patch, a token is one place in `[C, ...]`, or one row of a matrix."""
+    if patch is not None:
+        return patch_tokens(table, tensor, rows, checked_patch(patch), steps)
+    ranks = by_chunks(partial(_checked_ranks, table, tensor, ()), rows)
+    tokens = np.empty(len(rows), np.int64)
+    for rank in np.unique(ranks).tolist():
+        own = ranks == rank
+        own_steps = None if steps is None else steps[own]
+        if rank > 2:
+            tokens[own] = patch_tokens(table, tensor, rows[own], [1] * (rank - 1), own_steps)
+        else:
+            tokens[own] = whole_lengths(table, tensor, rows[own]) if own_steps is None else own_steps
+    return tokens
+
+
+def window_lengths(table: Table, tensor: str, rows: np.ndarray, steps: int | None) -> np.ndarray:
+    """The most items that a window of `steps` has of the tensor. One without a time axis is whole."""
+    whole = whole_lengths(table, tensor, rows).astype(np.int64)
+    if steps is None:
+        return whole
+
+    def most(time: dict[str, TimeAxis]) -> int:
+        return -(-time[tensor].a * steps // time[tensor].c) if tensor in time else np.iinfo(np.int32).max
+
+    return np.minimum(whole, by_chunks(partial(table.over_time, most), rows))
 
 
 def check_patch_fits(table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int]) -> None:

@@ -10,7 +10,8 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import dropped, main_tensor, repeated, type_codes
+from loaders.recipes.parts import dropped, latent_tokens, main_tensor, repeated, type_codes
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 
@@ -19,12 +20,16 @@ _OWN_TENSORS = ("latents", "latents_flipped", "alpha_mask", "original_size", "cr
 
 
 @dataclass(frozen=True)
-class SdLatents:
-    """sd-scripts' batch. `tokenizer` turns a caption into a list of tensors, one for each text encoder."""
+class SdLatents(Recipe):
+    """sd-scripts' batch. `tokenizer` turns a caption into a list of tensors, one for each text encoder.
+
+    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    """
 
     flip: bool = False
     repeats: bool = True
     tokenizer: Callable[[str], Sequence[torch.Tensor]] | None = None
+    patch: Sequence[int] | None = None
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(
@@ -50,6 +55,9 @@ class SdLatents:
             table, rows, outputs = text
             codes += [type_codes(table, name, rows, free_axes=slice(1)) for name in outputs]
         return codes
+
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        return latent_tokens(index.table, "latents", examples.clip, self.patch)
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table = index.table
@@ -118,8 +126,10 @@ def _latents(table: Table, clips: np.ndarray, flipped: np.ndarray) -> Field | Bu
     return Built((flipped, mirrored, as_cached), _either)
 
 
-def _either(parts: tuple[torch.Tensor, torch.Tensor, torch.Tensor]) -> torch.Tensor:
+def _either(parts: tuple[torch.Tensor, Any, Any]) -> Any:
     takes_first, first, second = parts
+    if isinstance(first, list):  # in a packed batch
+        return list(map(torch.where, takes_first, first, second))
     return torch.where(takes_first.view(-1, *[1] * (first.ndim - 1)), first, second)
 
 
@@ -130,6 +140,7 @@ def _alpha_masks(table: Table, clips: np.ndarray, flipped: np.ndarray) -> Field 
     return Built((flipped, masks), _mirrored) if flipped.any() else masks
 
 
-def _mirrored(parts: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+def _mirrored(parts: tuple[torch.Tensor, Any]) -> Any:
     flipped, masks = parts
-    return _either((flipped, masks.flip(-1), masks))
+    mirrored = [each.flip(-1) for each in masks] if isinstance(masks, list) else masks.flip(-1)
+    return _either((flipped, mirrored, masks))

@@ -1,14 +1,17 @@
 """The recipe of the stream-cache layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from loaders.order.draws import Draws
-from loaders.planning.field import Field
-from loaders.recipes.base import WINDOW, Examples, Index
-from loaders.recipes.parts import shape_codes
+from loaders.planning.field import Built, Field
+from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.parts import latent_tokens, shape_codes
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Rows, Table
 from wds_tools.sources.stream_cache import CHUNK_FRAMES, CHUNK_LATENTS, is_flagged
 from wds_tools.units import require_fraction, require_integer
@@ -23,6 +26,10 @@ def _widths(table: Table, tensor: str, rows: Rows) -> list[int]:
     return list(table.over_types(tensor, lambda found: found.shape[-1] if found else 0, rows).tolist())
 
 
+def _each_one_wider(references: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.nn.functional.pad(each, (0, 1)) for each in references]
+
+
 def _audio_frames(latents: int) -> int:
     """There are 10 audio frames to 6 video frames, rounded."""
     video_frames = _FRAMES.get(latents, CHUNK_FRAMES * (latents // CHUNK_LATENTS))
@@ -30,12 +37,16 @@ def _audio_frames(latents: int) -> int:
 
 
 @dataclass(frozen=True)
-class StreamSpans:
-    """One example for each listed span, with a start frame drawn afresh each epoch."""
+class StreamSpans(Recipe):
+    """One example for each listed span, with a start frame drawn afresh each epoch.
+
+    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    """
 
     p_start: float = 0.2
     latents: int | None = None
     with_target: bool = True
+    patch: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         require_fraction("p_start", self.p_start)
@@ -73,6 +84,10 @@ class StreamSpans:
                 codes += shape_codes(index.table, name, examples.clip, padded=True)
         return codes
 
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        steps = examples.stops(index.table) - examples.starts()
+        return latent_tokens(index.table, "target" if self.with_target else "duv", examples.clip, self.patch, steps)
+
     def _span_and_frame(
         self, meta: dict[str, Any], j: int, fresh: bool, pick: float, given_j: Any, given_m: Any
     ) -> tuple[int, int]:
@@ -106,13 +121,24 @@ class StreamSpans:
         return np.array(list(drawn)).T
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        widths = set(_widths(index.table, "duv", examples.clip))
+        if len(widths) > 1:
+            raise ValueError(
+                f"duv differs in width among the clips {index.table.ids(examples.clip)}. Pass bucket=True."
+            )
+        plan = self._unpadded_plan(index, examples, draw)
+        plan["ref"].pad_to = {-1: widths.pop() + 1}
+        return plan
+
+    def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        plan = self._unpadded_plan(index, examples, draw)
+        plan["ref"] = Built(plan["ref"], _each_one_wider)
+        return plan
+
+    def _unpadded_plan(self, index: Index, examples: Examples, draw: Draws) -> Plan:
         table, clips = index.table, examples.clip
         if self.with_target and ("target" not in table.tensors or not all(table.has("target", clips))):
             raise ValueError(f"The clips of {table.name} have no target. Use StreamSpans(with_target=False).")
-        widths = set(_widths(table, "duv", clips))
-        if len(widths) > 1:
-            raise ValueError(f"duv differs in width among the clips {table.ids(clips)}. Pass bucket=True.")
-
         metas = table.meta(clips, _COLUMNS)
         j, m = self._draw(metas, examples, draw)
         length = self._length(metas[0])
@@ -125,11 +151,12 @@ class StreamSpans:
         silence = index.shared("silence")
         audio_frames = min(_audio_frames(length), *_widths(silence, "audio", [0]))
 
-        plan: dict[str, Any] = {}
+        plan = Plan()
+        plan.window = (start, stop)
         if self.with_target:
             plan["x"] = Field(table, clips, "target", start=start, stop=stop)
-        return plan | {
-            "ref": Field(table, clips, "duv", start=start, stop=stop, pad_to={-1: widths.pop() + 1}),
+        plan |= {
+            "ref": Field(table, clips, "duv", start=start, stop=stop),
             "anchor": Field(frames, frame_rows, "latents_ref_000_image"),
             "hidden": Field(frames, frame_rows, "hidden", pad_to={0: None}, mask="hidden_mask"),
             "tags": Field(frames, frame_rows, "tags", pad_to={0: None}),
@@ -137,5 +164,5 @@ class StreamSpans:
             "stream_start": j == m,
             "span_start": j,
             "start_frame": m,
-            WINDOW: (start, stop),
         }
+        return plan

@@ -1,5 +1,6 @@
 """The recipe of the teacher-latents layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,20 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index
-from loaders.recipes.parts import shape_codes
+from loaders.recipes.parts import latent_tokens, shape_codes
+from loaders.recipes.recipe import Recipe
 from wds_tools.units import require_integer
 
 
 @dataclass(frozen=True)
-class TeacherLatents:
-    """A clip's first `frames` steps and its prompt's embedding, both as float32."""
+class TeacherLatents(Recipe):
+    """A clip's first `frames` steps and its prompt's embedding, both as float32.
+
+    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    """
 
     frames: int | None = None
+    patch: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.frames is not None:
@@ -30,6 +36,10 @@ class TeacherLatents:
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         steps = index.table.steps(examples.clip).clip(0, self.frames)
         return [*shape_codes(index.table, "latents", examples.clip, padded=True), steps]
+
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        steps = index.table.steps(examples.clip).clip(0, self.frames)
+        return latent_tokens(index.table, "latents", examples.clip, self.patch, steps)
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         prompts = index.shared("prompts")

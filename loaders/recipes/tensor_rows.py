@@ -11,6 +11,7 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.parts import checked_patch, main_tensor, patch_tokens, shape_codes, time_axis, whole_lengths
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.names import beside
@@ -31,7 +32,7 @@ def _with_prompt(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class TensorRows:
+class TensorRows(Recipe):
     """One example a row: text padded and masked, other tensors stacked."""
 
     text_length: int | None = 512

@@ -12,17 +12,18 @@ from loaders.order.draws import Draws
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field
 from loaders.recipes import parts
-from loaders.recipes.base import WINDOW, Examples, Index, with_stored_tensors
+from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.joins import Join
 from loaders.recipes.masking import blanked, with_drops, with_pads
 from loaders.recipes.members import check_adopted_tensors, member_field
+from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
 from wds_tools.names import beside
 from wds_tools.units import require_fraction, require_integer, some
 
 
 @dataclass(frozen=True)
-class Windows:
+class Windows(Recipe):
     """`length` steps of the main tensor, and the same stretch of time from the others. None takes whole clips.
 
     docs/batching.md explains the keywords.
@@ -42,6 +43,7 @@ class Windows:
     dropout: Mapping[str, float] | None = None
     null: Mapping[str, int] | None = None
     patch: Sequence[int] | None = None
+    count: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.length is not None:
@@ -50,7 +52,7 @@ class Windows:
         require_integer("step", self.step, 1)
         if self.reference not in (None, *parts.REFERENCES):
             raise ValueError(f"reference must be one of {', '.join(parts.REFERENCES)}, got {self.reference!r}")
-        for option in ("tensors", "columns", "join"):
+        for option in ("tensors", "columns", "join", "count"):
             if (names := getattr(self, option)) is not None:
                 object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
         for option, example in (("pad", 512), ("dropout", 0.1), ("null", 0)):
@@ -133,6 +135,7 @@ class Windows:
             ("tensors", stored),
             ("columns", columns),
             ("pad", read),
+            ("count", [*read, *(["reference"] if self.reference else [])]),
             ("dropout", [*read, *self.join]),
             ("null", list(self.join)),
         ):
@@ -179,7 +182,7 @@ class Windows:
         main = next(iter(table.time_axes(clips).values()), None)
         if main and main.axis == 0 and (padded_steps := (self.pad or {}).get(main.name)):
             steps = np.full(len(clips), padded_steps)
-        return self._tokens_of(index, clips, steps)
+        return self._tokens_of(index, clips, steps) + self._further_tokens(index, examples, is_padded=True)
 
     def _taken_steps(self, table: Table, clips: np.ndarray) -> np.ndarray:
         return by_chunks(lambda rows: (-(-table.steps(rows) // self.step)).clip(0, self.length), clips)
@@ -197,7 +200,27 @@ class Windows:
             raise ValueError(f"pack=True counts the tokens of {main}, so pad cannot fix its length. Use length.")
         if not self.patch and not table.time_axes(clips):
             raise ValueError(f"{main} has no time axis, so pack=True needs patch to count its tokens, as in (1, 2, 2).")
-        return self._tokens_of(index, clips, self._taken_steps(table, clips))
+        own = self._tokens_of(index, clips, self._taken_steps(table, clips))
+        return own + self._further_tokens(index, examples, is_padded=False)
+
+    def _further_tokens(self, index: Index, examples: Examples, *, is_padded: bool) -> Any:
+        """Those that `count` names. Where a draw decides the length, the longest counts."""
+        total: Any = 0
+        for name in self.count:
+            if name == "reference" and self.reference:
+                total += self._tokens_of(index, examples.clip, np.ones(len(examples), np.int64))
+                continue
+            lengths = self._lengths(index, examples.clip, name)
+            if limit := (self.pad or {}).get(name):
+                lengths = np.full(len(lengths), limit) if is_padded else np.minimum(lengths, limit)
+            total += lengths
+        return total
+
+    def _lengths(self, index: Index, clips: np.ndarray, name: str) -> np.ndarray:
+        for join in self._joins(index):
+            if name not in index.table.tensors and name in join.tensors():
+                return join.longest(join.tensors()[name], clips)
+        return parts.window_lengths(index.table, name, clips, self._covered)
 
     def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         """Nothing is padded, and what is dropped is zeros."""
@@ -228,7 +251,7 @@ class Windows:
             if name in fields:
                 fields[name] = self._timed(fields[name], time.axis, start, stop, is_main=not number)
         if time_axes:
-            own |= {"start": start, WINDOW: (start, stop)}
+            own["start"] = start
         if self.reference:
             steps = parts.reference_steps(self.reference, table.steps(clips), start, draw)
             own["reference"] = Field(table, clips, next(iter(time_axes)), start=steps, stop=steps + 1)
@@ -240,7 +263,9 @@ class Windows:
 
         tensors = with_drops(with_pads(fields, self.pad or {}), drops)
         tensors |= {name: member_field(table, clips, name) for name in self._members(index)}
-        return with_stored_tensors(own, tensors | beside(tensors, columns))
+        plan = with_stored_tensors(own, tensors | beside(tensors, columns))
+        plan.window = (start, stop) if time_axes else None
+        return plan
 
     def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
         field.start = start

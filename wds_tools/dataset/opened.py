@@ -83,6 +83,13 @@ class Dataset:
     def at(self, revision: int) -> "Dataset":
         return Dataset(self.store, self.manifest.at(revision), self._storage_options, self.cache_dir)
 
+    def reopened(self) -> "Dataset":
+        """At what is its newest revision now."""
+        manifest = read_manifest(self.store)
+        if manifest is None:
+            raise no_dataset(self.store)
+        return Dataset(self.store, manifest, self._storage_options, self.cache_dir)
+
     @property
     def table_names(self) -> list[str]:
         """The splits, then the shared tables."""

@@ -149,6 +149,12 @@ class Table:
         """Each clip's row in the split that it was written to, which no edit changes."""
         return numbers(self.array(WRITTEN_ROW))[self.first[rows]] if self._has_written_rows else rows
 
+    def written_splits(self, rows: np.ndarray) -> np.ndarray:
+        """For each clip, the place in the manifest's `sources_of` of the split that it was written to."""
+        if not self._has_written_rows:
+            return np.zeros(len(rows), np.int8)
+        return numbers(self.array(WRITTEN_SPLIT))[self.first[rows]]
+
     @cached_property
     def _has_written_rows(self) -> bool:
         return WRITTEN_ROW in self.index.column_names

@@ -17,12 +17,14 @@ def repack(
     *,
     where: Sequence[Any] | None = None,
     shuffle: int | None = None,
+    by_shape: bool = False,
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> Summary:
     """Write the clips of one or more datasets as a new one, with their edits in its tars.
 
-    `where` keeps only some clips, and `shuffle` is a seed for their order. Other options are those of `convert`.
+    `where` keeps only some clips, and `shuffle` is a seed for their order. `by_shape` stores clips of one shape
+    together, for `shuffle="blocks"` with buckets. Other options are those of `convert`.
     """
     locations = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     datasets = [open_dataset(location, storage_options=storage_options) for location in locations]
@@ -32,4 +34,5 @@ def repack(
         raise ValueError("Name one dataset or more to repack, and each only once.")
     if store.identity("") in places:
         raise ValueError(f"{store.url} is an input of this repack, and is never written to. Choose another DEST.")
-    return convert(StoredDatasets(datasets, where, shuffle), dest, storage_options=storage_options, **options)
+    source = StoredDatasets(datasets, where, shuffle, by_shape)
+    return convert(source, dest, storage_options=storage_options, **options)

@@ -24,6 +24,7 @@ from wds_tools.format.manifest import ADOPTED, CUSTOM
 from wds_tools.format.members import COLUMN_EXTENSIONS
 from wds_tools.format.metadata import common_type
 from wds_tools.sources.base import Entry
+from wds_tools.sources.by_shape import largest_first, shape_keys
 from wds_tools.sources.shared_rows import Chosen, SharedRows
 from wds_tools.storage.inputs import StoredPath
 from wds_tools.units import require_integer, some
@@ -32,12 +33,15 @@ _APART = "Repack them apart and load them with loaders.Mix, or make them agree w
 
 
 class StoredDatasets:
-    def __init__(self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None) -> None:
+    def __init__(
+        self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None, by_shape: bool
+    ) -> None:
         if shuffle is not None:
             require_integer("shuffle, which is a seed,", shuffle, 0)
         self.datasets = datasets
         self._where = where
         self._seed = shuffle
+        self._by_shape = by_shape
         self.appends_to: Dataset | None = None
         self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
         for dataset in datasets:
@@ -104,6 +108,8 @@ class StoredDatasets:
         if self._seed is not None:
             seed = int(self._seed)
             clips.sort(key=lambda entry: xxhash.xxh3_64_intdigest(repr(entry.ref).encode(), seed))
+        if self._by_shape:
+            _sort_by_shape(clips, chosen)
         yield from clips
         owners = Counter(clip for clip, _ in {(entry.id, entry.ref[0]) for entry in clips})
         if repeated := sorted(clip for clip, count in owners.items() if count > 1):
@@ -133,6 +139,16 @@ class StoredDatasets:
             if (number, table) not in readers:
                 readers[number, table] = ClipReader(self.datasets[number], self.datasets[number].table(table))
             yield attempt(entry.origin, readers[number, table].read, row)
+
+
+def _sort_by_shape(clips: list[Entry], chosen: Sequence[Chosen]) -> None:
+    """Clips of one shape stay in their order."""
+    tensors = largest_first([part.table for part in chosen])
+    keys: dict[Any, tuple[Any, ...]] = {}
+    for number, table, rows in chosen:
+        refs = ((number, table.name, row) for row in rows.tolist())
+        keys.update(zip(refs, shape_keys(table, rows, tensors), strict=True))
+    clips.sort(key=lambda entry: keys[entry.ref])
 
 
 def _splits_of_copies(dataset: Dataset, part: Chosen, other: Dataset) -> Any:

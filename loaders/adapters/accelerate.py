@@ -1,0 +1,102 @@
+"""Accelerate: its parallelism, the end of an epoch under `accumulate`, its second split, and `skip_first_batches`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from loaders import compat
+from loaders.adapters import transformers
+
+_LOADERS = "accelerate.data_loader"
+
+
+def _state_module() -> Any:
+    """None unless the program has made an Accelerator."""
+    module = sys.modules.get("accelerate.state")
+    return module if module and module.is_initialized() else None
+
+
+def ranks_with_one_batch() -> int:
+    """Under tensor, context or sequence parallelism, that many neighbouring ranks need the same batches."""
+    module = _state_module()
+    parallelism = getattr(module.AcceleratorState(), "parallelism_config", None) if module else None
+    return int(parallelism.non_data_parallel_size) if parallelism else 1
+
+
+@dataclass(eq=False)
+class _PassEnd:
+    end_of_dataloader: bool = False
+    remainder: int = -1  # no examples are to be cut from gathered metrics, as `__filler__` marks them
+
+
+def telling_the_end(batches: Iterator[Any], is_last: Callable[[int], bool]) -> Iterator[Any]:
+    """`accumulate` synchronises gradients at the batch for whose number, from 1, `is_last` holds."""
+    module = _state_module()
+    if not module:
+        yield from batches
+        return
+    end = _PassEnd()
+    count = 0
+    with compat.as_accelerates_loader(module.GradientState(), end):
+        for batch in batches:
+            count += 1
+            end.end_of_dataloader = is_last(count)
+            yield batch
+            del batch
+
+
+def refuse_second_split() -> None:
+    """A prepared DataLoader deals its batches out again, so each rank would keep 1/N of its share."""
+    for frame in compat.calling_frames(_LOADERS):
+        if type(frame.f_locals.get("self")).__name__ != "SkipDataLoader":
+            raise ValueError(
+                "This dataset is already split between ranks, and accelerator.prepare() would split it again. "
+                "Use loaders.Loader or wds.WebLoader, which prepare() leaves alone."
+            )
+
+
+class _AsDataset(IterableDataset[Any]):
+    """A whole Loader, to be wrapped in a DataLoader of Accelerate's."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Skippable:
+    """What `skip_first_batches` asks of a loader, to build a DataLoader that passes its batches on."""
+
+    batch_size = None
+    drop_last = False
+    prefetch_factor = None
+    collate_fn = staticmethod(_unchanged)
+    generator = torch.Generator()  # or that DataLoader would draw from the global one
+    sampler: Any
+    _dataset: Any
+
+    @property
+    def dataset(self) -> Any:
+        # Accelerate would iterate the bare dataset, without the loader's workers, stages, device and position.
+        innermost = next(compat.calling_frames(_LOADERS), None)
+        if innermost is None or innermost.f_code.co_name != "skip_first_batches":
+            return self._dataset
+        if (epoch := transformers.epoch_being_resumed()) is not None:
+            self.sampler.set_epoch(epoch)
+        return _AsDataset(self)
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._dataset = dataset

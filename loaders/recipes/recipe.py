@@ -1,0 +1,89 @@
+"""Recipe: every method that the loader may call, with its default. docs/extending.md has examples."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import numpy as np
+
+from loaders.order.draws import Draws
+from loaders.recipes import parts
+from loaders.recipes.base import Examples, Index
+
+
+class AnyRecipe(Protocol):
+    """The least that a class needs. It may also have any of Recipe's other methods, without inheriting them."""
+
+    def examples(self, index: Index, clips: np.ndarray) -> Examples: ...
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]: ...
+
+
+class Recipe(ABC):
+    @abstractmethod
+    def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        """The examples that these rows of the split give."""
+
+    @abstractmethod
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        """One batch: a Field for each stored tensor, and arrays or lists for the rest. Does no I/O."""
+
+    def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
+        """For `bucket=True`: arrays that are all equal for two examples if those can share a batch."""
+        raise ValueError(f"bucket=True needs a recipe with a shapes() method; {self} has none.")
+
+    def tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        """For `max_tokens`: each example's count."""
+        raise ValueError(f"max_tokens and pack need a recipe with a tokens() method; {self} has none.")
+
+    def packed_tokens(self, index: Index, examples: Examples) -> np.ndarray:
+        """For `pack=True`, if `tokens` counts padding."""
+        return self.tokens(index, examples)
+
+    def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        """For `pack=True`. Each of its Fields becomes a list without padding."""
+        return self.plan(index, examples, draw)
+
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        """The tensor whose shape a `batch_size` function is given."""
+        return parts.main_tensor(index.table, clips)
+
+    def check_batch_size(self, batch_size: int) -> None:
+        """Raise a ValueError for a size that the recipe cannot make."""
+        return
+
+    @property
+    def has_batch_axis(self) -> bool:
+        """Whether its Built values have one, which `as_map()` then takes off."""
+        return True
+
+
+class _Completed(Recipe):
+    """A plain class's methods, and the defaults for those that it lacks."""
+
+    def __init__(self, plain: AnyRecipe) -> None:
+        self._plain = plain
+        for name in vars(Recipe).keys() & dir(plain):
+            if not name.startswith("_") and name != "has_batch_axis":
+                setattr(self, name, getattr(plain, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Completed, (self._plain,)
+
+    def __str__(self) -> str:
+        return str(self._plain)
+
+    def examples(self, index: Index, clips: np.ndarray) -> Examples:
+        return self._plain.examples(index, clips)
+
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        return self._plain.plan(index, examples, draw)
+
+    @property
+    def has_batch_axis(self) -> bool:
+        return getattr(self._plain, "has_batch_axis", True)
+
+
+def completed(recipe: AnyRecipe) -> Recipe:
+    if isinstance(recipe, type) or "plan" not in dir(recipe):
+        raise ValueError(f"recipe must be an object such as loaders.TensorRows(), got {recipe!r}")
+    return recipe if isinstance(recipe, Recipe) else _Completed(recipe)
