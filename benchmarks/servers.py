@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -10,12 +11,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import boto3
 
 KEY, SECRET = "loopback-key", "loopback-secret"
+_HELD_SECONDS = 10
 
 
 def free_port() -> int:
@@ -47,11 +51,26 @@ def s3_client(endpoint: str) -> Any:
 
 
 @contextmanager
-def s3_server() -> Iterator[str]:
+def _trusted_certificate(folder: Path) -> Iterator[None]:
+    """One for 127.0.0.1, under the names that MinIO looks for. This process and its children trust it meanwhile."""
+    folder.mkdir()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=127.0.0.1"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    names = ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
+    with mock.patch.dict(os.environ, dict.fromkeys(names, str(folder / "public.crt"))):
+        yield
+
+
+@contextmanager
+def s3_server(*, tls: bool = False) -> Iterator[str]:
     """The endpoint of a MinIO if one is on PATH, and otherwise of moto's server."""
     port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+        if tls:
+            stack.enter_context(_trusted_certificate(Path(folder, "certs")))
+            command += ["--ssl-cert", f"{folder}/certs/public.crt", "--ssl-key", f"{folder}/certs/private.key"]
         if shutil.which("minio"):
             command = ["minio", "server", f"{folder}/data", "--address", f"127.0.0.1:{port}"]
             command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", f"{folder}/certs"]
@@ -66,7 +85,7 @@ def s3_server() -> Iterator[str]:
             command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
         try:
-            endpoint, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 60
+            endpoint, deadline = f"{'https' if tls else 'http'}://127.0.0.1:{port}", time.monotonic() + 60
             while True:
                 try:
                     s3_client(endpoint).list_buckets()
@@ -99,13 +118,15 @@ class Traffic:
         return size, requests
 
 
-def relay_forever(listener: socket.socket, port: int, seconds: float, traffic: Traffic) -> None:
+def relay_forever(listener: socket.socket, port: int, seconds: float, held_share: float, traffic: Traffic) -> None:
+    dice = random.Random(0)
+
     def requests(client: socket.socket, server: socket.socket) -> None:
         with suppress(OSError):
             while data := client.recv(1 << 20):
                 if data.startswith((b"GET ", b"HEAD ")):
                     traffic.add(0, 1)
-                    time.sleep(seconds)
+                    time.sleep(_HELD_SECONDS if dice.random() < held_share else seconds)
                 server.sendall(data)
         with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
@@ -126,13 +147,13 @@ def relay_forever(listener: socket.socket, port: int, seconds: float, traffic: T
 
 
 @contextmanager
-def delayed(endpoint: str, seconds: float) -> Iterator[tuple[str, Traffic]]:
-    """An endpoint that holds each read request back, and what it has passed on."""
+def delayed(endpoint: str, seconds: float, *, held_share: float = 0) -> Iterator[tuple[str, Traffic]]:
+    """An endpoint that holds each read request back, `held_share` of them for 10 s, and what it has passed on."""
     context = multiprocessing.get_context("fork")
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         traffic = Traffic()
         relay = context.Process(
-            target=relay_forever, args=(listener, int(endpoint.rpartition(":")[2]), seconds, traffic)
+            target=relay_forever, args=(listener, int(endpoint.rpartition(":")[2]), seconds, held_share, traffic)
         )
         relay.start()
         try:

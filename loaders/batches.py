@@ -71,9 +71,13 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         self.epochs.choose(int(epoch))
         self._stock_passes.set_epoch(int(epoch))
 
+    @property
+    def has_stages(self) -> bool:
+        return len(self.pipeline) > 1 or self.repetitions != 1
+
     def through_stages(self, start: Cursor, read: Callable[[Cursor], Iterator[Any]]) -> Iterator[Any]:
         """`read(start)` with this dataset's stages applied. If they repeat it, each round is the next epoch."""
-        if len(self.pipeline) == 1 and self.repetitions == 1:
+        if not self.has_stages:
             return read(start)
         later_epochs = map(start.at_epoch, itertools.count(start.epoch + 1))
         cursors = itertools.chain([start], later_epochs)

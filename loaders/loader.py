@@ -1,7 +1,10 @@
 """Loader: a WebLoader that knows its length, its epoch and its position."""
 
 import itertools
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import webdataset as wds
@@ -16,6 +19,7 @@ from loaders.order.cursor import Cursor
 from loaders.position import Position
 from loaders.state.encoding import make_state, read_state
 from loaders.state.saved import Saved
+from loaders.stats import Delivered
 from loaders.workers import Dropped, Feed
 from wds_tools.units import require_integer
 
@@ -45,6 +49,7 @@ class Loader(Skippable, wds.WebLoader):
         if self._destination and self._destination.takes_parcels and not is_staged:
             parcel_pool = self._destination.pool
         self._reads_parcels = parcel_pool is not None
+        self._delivered = Delivered()
         self._feed = Feed(dataset, parcel_pool, options)
         wds.DataPipeline.__init__(self, self._feed.data_loader)
 
@@ -102,6 +107,15 @@ class Loader(Skippable, wds.WebLoader):
             raise ValueError("This is one worker's state, from a StatefulDataLoader. Load it into one of those.")
         self._position.load(Saved(cursor.unpinned(), next_weights, trainer_epoch))
 
+    def stats(self) -> dict[str, float]:
+        """Plain numbers since this Loader was made, with those of its workers.
+
+        `batches` and `examples` count what was delivered, without fillers, and `wait_seconds` is the time that the
+        training thread spent getting it. `bytes_read` is of stored tensors, and includes what was read ahead.
+        `requests` and `retries` are those to a store, and `cache_hits` the tensors and blocks that needed none.
+        """
+        return asdict(self._delivered) | self._feed.counts.totals()
+
     def iterator1(self) -> Iterator[Any]:
         """One epoch, for webdataset's own methods."""
         return self._pass(None)
@@ -127,9 +141,9 @@ class Loader(Skippable, wds.WebLoader):
             if empty_passes > 1:
                 return
 
-    def _batches(self, start: Cursor) -> Iterator[Any]:
+    def _batches(self, start: Cursor, examples: deque[int]) -> Iterator[Any]:
         """One batch, or a Dropped, for each step, on this Loader's device."""
-        items = self._feed.items(start)
+        items = self._feed.items(start, examples)
         if self._destination is None:
             return items
         if self._reads_parcels:
@@ -138,14 +152,17 @@ class Loader(Skippable, wds.WebLoader):
 
     def _pass(self, last_destination: Destination | None, *, goes_on: bool = False) -> Iterator[Any]:
         """It begins at the first batch that is asked for, as Lightning sets the epoch after making the iterator."""
+        asked_at = time.perf_counter()
         for each in self._schedule.sources():
             each.agree_on_revision(is_for_a_pass=True)
         this_pass = self._position.begin_pass(goes_on=goes_on)
         taken = 0  # steps that this Loader's own stages have taken
+        examples: deque[int] = deque()  # of each step that has been read, until it is delivered
+        steps_counted = 0
 
         def source() -> Iterator[Any]:
             nonlocal taken
-            for batch in self._batches(this_pass.start):
+            for batch in self._batches(this_pass.start, examples):
                 taken += 1
                 if not isinstance(batch, Dropped):
                     yield batch
@@ -160,8 +177,14 @@ class Loader(Skippable, wds.WebLoader):
         try:
             for item, done in items:
                 self._position.delivered(this_pass, done)
+                for _ in range(done - steps_counted):
+                    self._delivered.examples += examples.popleft()
+                steps_counted = done
+                self._delivered.batches += 1
+                self._delivered.wait_seconds += time.perf_counter() - asked_at
                 yield item
                 del item
+                asked_at = time.perf_counter()
         finally:
             self._position.leave_pass(this_pass)
         self._position.end_pass(this_pass)

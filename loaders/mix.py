@@ -34,7 +34,7 @@ class Mix(Batches):
         require_integer("seed", seed, -(1 << 63))
         turns = Turns(first_weights=_checked(weights, len(datasets)), epoch_steps=int(steps), seed=int(seed))
         for dataset in datasets:
-            if not isinstance(dataset, Batches) or len(dataset.pipeline) > 1 or dataset.repetitions != 1:
+            if not isinstance(dataset, Batches) or dataset.has_stages:
                 raise ValueError("Mix takes ShardDatasets without stages. Chain the stages on the Mix instead.")
             if dataset.epochs.current.mixture or dataset.epochs.outlook.next_weights:
                 raise ValueError(_NESTED)

@@ -1,25 +1,41 @@
 """From steps to batches: planning each one, making it a job, reading ahead, and mending what is damaged."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from loaders.bursts import planned_steps
 from loaders.delivery.buffers import BufferPool
 from loaders.delivery.handover import worker_pool
-from loaders.delivery.jobs import Job, make_job, run_here
+from loaders.delivery.jobs import Job, Phases, make_job, run_here
 from loaders.delivery.prefetch import limits_for, read_ahead
-from loaders.examples.damage import Damage, Mended, find_damage, is_damage
+from loaders.examples.damage import Damage, find_damage, is_damage
 from loaders.examples.stand_ins import StandIns
 from loaders.order.base import Selection
 from loaders.order.cursor import Cursor
-from loaders.planning.planner import plan_batch
+from loaders.planning.planner import BatchPlan, plan_batch
 from loaders.ranks import this_worker
 from loaders.schedule import Schedule, Step
 from loaders.split_schedule import SplitSchedule
+from wds_tools.counting import Counting
 from wds_tools.errors import DataError
+
+
+class Noted(NamedTuple):
+    """A batch on its way to the process that counts examples and damage."""
+
+    batch: Any
+    examples: int  # without fillers
+    damages: tuple[Damage, ...] = ()
+
+
+def _noting(phases: Phases, selection: Selection) -> Phases:
+    batch = yield from phases
+    return Noted(batch, selection.filler.tolist().count(False))
 
 
 def read_pass(
@@ -29,39 +45,42 @@ def read_pass(
     skip: int = 0,
     parcel_pool: BufferPool | None = None,
     is_wanted: Callable[[], bool] | None = None,
-) -> Iterator[Any]:
+    counting: Counting | None = None,
+) -> Iterator[Noted]:
     """This worker's batches from a settled `cursor` to the end of its epoch, less the first `skip` of them.
 
-    With a `parcel_pool`, each comes as a parcel for a device. One that has had damage comes as a Mended, which is for
-    `reported`.
+    With a `parcel_pool`, each comes as a parcel for a device.
     """
-    step_at = schedule.steps_after(cursor, schedule.rank())
     worker = this_worker()
     limits = limits_for(remote=schedule.is_remote, workers=worker.workers)
     pool = worker_pool() or parcel_pool or schedule.pool.get()
     as_parcel = parcel_pool is not None
 
-    def job_for(step: Step) -> Job:
-        plan = plan_batch(step.recipe_plan(), stored_bytes_only=as_parcel)
-        return make_job(plan, step.reader, pool, threads=limits.threads_a_batch, as_parcel=as_parcel)
+    def job_for(step: Step, plan: BatchPlan) -> Job:
+        job = make_job(plan, step.reader, pool, threads=limits.threads_a_batch, as_parcel=as_parcel)
+        job.phases = _noting(job.phases, step.selection)
+        return job
 
-    def on_error(step: Step, error: Exception) -> Mended:
+    def on_error(step: Step, error: Exception) -> Noted:
         if not is_damage(error):
             raise error
         if not step.source.settings.skip_bad:
             raise _with_way_out(error, step)
         sound, damages = _without_damage(step, schedule.sources().index(step.source))
-        (batch,) = read_ahead([job_for(sound)], limits, is_wanted)
-        return Mended(batch, damages)
+        plan = plan_batch(sound.recipe_plan(), stored_bytes_only=as_parcel)
+        (noted,) = read_ahead([job_for(sound, plan)], limits, is_wanted, counting)
+        return Noted(noted.batch, noted.examples, damages)
 
-    def job_at(number: int) -> Job:
-        step = step_at(number)
-        job = job_for(step)
-        has_way_out = step.source.settings.skip_bad or step.catalog.revision < step.source.revision
-        return replace(job, on_error=partial(on_error, step)) if has_way_out else job
+    def job_with_way_out(step: Step, plan: BatchPlan) -> Job:
+        job = job_for(step, plan)
+        if step.source.settings.skip_bad or step.catalog.revision < step.source.revision:
+            job.on_error = partial(on_error, step)
+        return job
 
+    step_at = schedule.steps_after(cursor, schedule.rank())
     numbers = range(worker.number, schedule.steps_left(cursor), worker.workers or 1)[skip:]
-    return read_ahead(map(job_at, numbers), limits, is_wanted)
+    jobs = itertools.starmap(job_with_way_out, planned_steps(step_at, numbers, as_parcel))
+    return read_ahead(jobs, limits, is_wanted, counting)
 
 
 def _with_way_out(error: Exception, step: Step) -> DataError:
@@ -71,10 +90,8 @@ def _with_way_out(error: Exception, step: Step) -> DataError:
     )
 
 
-def reported(schedule: Schedule, item: Any) -> Any:
+def reported(schedule: Schedule, item: Noted) -> Any:
     """The batch itself, once any damage that it has had is reported."""
-    if not isinstance(item, Mended):
-        return item
     for damage in item.damages:
         schedule.sources()[damage.source].tally.report(damage, schedule.rank().rank)
     return item.batch
@@ -131,4 +148,4 @@ def read_step(schedule: Schedule, step: Step) -> dict[str, Any]:
         if not step.source.settings.skip_bad or not is_damage(error):
             raise
     sound, damages = _without_damage(step, schedule.sources().index(step.source))
-    return dict(reported(schedule, Mended(read_now(step.source, sound.recipe_plan()), damages)))
+    return dict(reported(schedule, Noted(read_now(step.source, sound.recipe_plan()), 0, damages)))

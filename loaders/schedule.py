@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,11 +31,20 @@ class Step(NamedTuple):
     reader: Reader
     part: int | None = None  # in a mix, the place of its dataset in the outermost list
 
-    def recipe_plan(self) -> dict[str, Any]:
-        plan = self.catalog.plan(self.selection)
+    def recipe_plan(self, *others: "Step") -> dict[str, Any]:
+        """With `others` of the same `kind`, it is one plan for all their examples."""
+        selections = [step.selection for step in (self, *others)]
+        plan = self.catalog.plan(*selections)
         if self.part is None:
             return plan
-        return with_own_keys(plan, {SOURCE: np.full(len(self.selection.numbers), self.part, np.int64)})
+        count = sum(len(selection.numbers) for selection in selections)
+        return with_own_keys(plan, {SOURCE: np.full(count, self.part, np.int64)})
+
+    @property
+    def kind(self) -> Hashable:
+        """Steps may be planned together only if this is equal."""
+        selection = self.selection
+        return self.catalog, self.part, selection.epoch, selection.variant, selection.copies is None
 
 
 class Schedule(ABC):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _alive: "WeakSet[SharedValue[Any]]" = WeakSet()
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     if compat.has_memory_files():
         return compat.memory_file("wds-tools-value")
     with tempfile.TemporaryFile() as file:
@@ -37,7 +37,7 @@ class SharedValue(Generic[T]):
     def __init__(self, value: T, inherited_file: Any = None) -> None:
         self.last_seen = value  # by this process; in a new worker, by its parent when it started the worker
         self._owner = None if inherited_file else os.getpid()
-        self._fd = inherited_file.detach() if inherited_file else _nameless_file()
+        self._fd = inherited_file.detach() if inherited_file else nameless_file()
         self._thread_lock = PerProcess(threading.RLock)
         self._holders = PerProcess(list[None])  # an item for each `locked` that is open
         self._last_bytes = b""
@@ -72,7 +72,7 @@ class SharedValue(Generic[T]):
     def _become_owner(self) -> None:
         self._owner = os.getpid()
         os.close(self._fd)
-        self._fd = _nameless_file()
+        self._fd = nameless_file()
         self.set(self.last_seen)
 
     def get(self) -> T:

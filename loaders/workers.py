@@ -1,5 +1,6 @@
 """How a Loader gets a pass's items: by itself, or from a torch DataLoader whose workers are told where to start."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,13 +11,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from loaders import compat
 from loaders.batches import Batches
 from loaders.delivery.buffers import BufferPool
-from loaders.examples.damage import Damage, Mended
+from loaders.examples.damage import Damage
 from loaders.order.cursor import Cursor
 from loaders.order.hashing import key_of
-from loaders.pipeline import read_pass, reported
+from loaders.pipeline import Noted, read_pass, reported
 from loaders.ranks import this_worker
 from loaders.sharing import SharedValue
 from loaders.state.description import describe
+from loaders.stats import ReadCounts
 from wds_tools.processes import PerProcess
 
 
@@ -24,25 +26,24 @@ class Dropped:
     """Stands in for a batch that a stage threw away, so that workers stay in step and the count stays right."""
 
 
-def _collate(function: Callable[[Any], Any] | None, item: Any) -> Any:
-    if function is None or isinstance(item, Dropped):
+def _collate(function: Callable[[Any], Any] | None, item: Noted) -> Noted:
+    if function is None or isinstance(item.batch, Dropped):
         return item
-    if isinstance(item, Mended):
-        return Mended(_collate(function, item.batch), item.damages)
-    return function(item)
+    return Noted(function(item.batch), item.examples, item.damages)
 
 
 class _Passes(IterableDataset[Any]):
     """What the DataLoader iterates, in this process or in each worker: the dataset from the cursor that was posted."""
 
-    def __init__(self, dataset: Batches, parcel_pool: PerProcess[BufferPool] | None) -> None:
+    def __init__(self, dataset: Batches, parcel_pool: PerProcess[BufferPool] | None, counts: ReadCounts) -> None:
         self.start: SharedValue[tuple[int, Cursor]] = SharedValue((0, Cursor()))  # and the pass's number
         self.abandoned = SharedValue(0)  # the number of the last pass that was left early
         self._has_had_a_pass = False
         self._dataset = dataset
         self._parcel_pool = parcel_pool
+        self._counts = counts
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Noted]:
         # A new worker goes by what stood when it was started, however long it took to boot.
         number, cursor = self.start.get() if self._has_had_a_pass else self.start.last_seen
         if not this_worker().workers:
@@ -50,36 +51,40 @@ class _Passes(IterableDataset[Any]):
         self._has_had_a_pass = True
         return self._items(cursor, lambda: self.abandoned.get() != number)
 
-    def _items(self, start: Cursor, is_wanted: Callable[[], bool] | None) -> Iterator[Any]:
-        is_counted = not compat.uncounted_stage(self._dataset)
+    def _items(self, start: Cursor, is_wanted: Callable[[], bool] | None) -> Iterator[Noted]:
+        schedule = self._dataset.schedule
         parcel_pool = self._parcel_pool.get() if self._parcel_pool else None
-        taken = 0  # by the stages, since they last gave an item
-        damages: list[Damage] = []  # of those batches. They go round the stages, to be counted in the order of delivery
+        counting = self._counts.of_this_process()
 
-        def count(batch: Any) -> Any:
-            nonlocal taken
-            taken += 1
-            if isinstance(batch, Mended):
-                damages.extend(batch.damages)
-                return batch.batch
-            return batch
-
-        def read(cursor: Cursor) -> Iterator[Any]:
-            schedule = self._dataset.schedule
+        def read(cursor: Cursor) -> Iterator[Noted]:
             settled = cursor if cursor is start else schedule.settled(cursor)
-            return map(count, read_pass(schedule, settled, parcel_pool=parcel_pool, is_wanted=is_wanted))
+            return read_pass(schedule, settled, parcel_pool=parcel_pool, is_wanted=is_wanted, counting=counting)
 
-        for item in self._dataset.through_stages(start, read):
-            if is_counted:
-                yield from (Dropped() for _ in range(taken - 1))
-            taken = 0
-            if damages:
-                item = Mended(item, tuple(damages))
-                damages.clear()
-            yield item
-            del item  # or its memory would stay lent while the next one is read
-        if damages:  # a stage has thrown their batches away
-            yield Mended(Dropped(), tuple(damages))
+        return _staged(self._dataset, start, read) if self._dataset.has_stages else read(start)
+
+
+def _staged(dataset: Batches, start: Cursor, read: Callable[[Cursor], Iterator[Noted]]) -> Iterator[Noted]:
+    """What is noted of each batch goes round the stages, to be counted in the order of delivery."""
+    is_counted = not compat.uncounted_stage(dataset)
+    examples: list[int] = []  # of each batch that the stages have taken since they last gave an item
+    damages: list[Damage] = []
+
+    def bare(item: Noted) -> Any:
+        examples.append(item.examples)
+        damages.extend(item.damages)
+        return item.batch
+
+    for item in dataset.through_stages(start, lambda cursor: map(bare, read(cursor))):
+        if is_counted:
+            yield from (Noted(Dropped(), count) for count in examples[:-1])
+            del examples[:-1]
+        item = Noted(item, sum(examples), tuple(damages))
+        examples.clear()
+        damages.clear()
+        yield item
+        del item  # or its memory would stay lent while the next one is read
+    if damages:  # a stage has thrown their batches away
+        yield Noted(Dropped(), 0, tuple(damages))
 
 
 class Feed:
@@ -87,7 +92,8 @@ class Feed:
 
     def __init__(self, dataset: Batches, parcel_pool: PerProcess[BufferPool] | None, options: dict[str, Any]) -> None:
         self._schedule = dataset.schedule
-        self._passes = _Passes(dataset, parcel_pool)
+        self.counts = ReadCounts(options.get("num_workers") or 0)
+        self._passes = _Passes(dataset, parcel_pool, self.counts)
         self._pass_count = 0
         self._needs_data_loader = any(options.values())
         self._workers_know: object = None
@@ -112,7 +118,14 @@ class Feed:
             compat.stop_workers(self.data_loader)
         self._workers_know = known
 
-    def items(self, start: Cursor) -> Iterator[Any]:
+    def items(self, start: Cursor, examples: deque[int]) -> Iterator[Any]:
+        """`examples` gains the count of each step, before its item is given."""
+
+        def bare(item: Noted) -> Any:
+            examples.append(item.examples)
+            return reported(self._schedule, item)
+
+        self.counts.make_own()
         self._pass_count += 1
         number = self._pass_count
         self._passes.start.set((number, start))
@@ -120,7 +133,7 @@ class Feed:
             self._prepare_workers(start)
         items = iter(self.data_loader if self._needs_data_loader else self._passes)
         try:
-            for item in map(partial(reported, self._schedule), items):
+            for item in map(bare, items):
                 yield item
                 del item
                 if number != self._pass_count and self.data_loader.persistent_workers:

@@ -74,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
         sent, fault = self.rfile.read(int(self.headers.get("Content-Length", 0))), server.choose(self.command, path)
         if server.conditions and ("If-Match" in self.headers or "If-None-Match" in self.headers):
             fault = 501 if server.conditions == "refuses" else self.write_regardless(path, sent)
+        if fault == "hold" and server.closing.wait(60):
+            return
         if isinstance(fault, tuple | int):
             status, body = fault if isinstance(fault, tuple) else (fault, b"")
             server.log.append((self.command, path, 0))

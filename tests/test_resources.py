@@ -242,7 +242,7 @@ def test_a_dataset_opened_after_an_overwrite_reads_the_new_files_even_unchecked(
 @pytest.mark.parametrize("cores, ranks, threads", [(16, "1", 8), (16, "4", 4), (2, "8", 2)])
 def test_a_loader_without_workers_uses_its_ranks_share_of_the_cores(stream, monkeypatch, cores, ranks, threads):
     want = in_order(stream.dest, batch_size=16)
-    monkeypatch.setattr(prefetch, "usable_cores", lambda: cores)
+    monkeypatch.setattr("wds_tools.processes.usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     assert prefetch.limits_for(remote=False, workers=0).threads + 1 == threads
     same_batches(in_order(stream.dest, batch_size=16), want)

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -28,6 +29,7 @@ _QUOTA_FILES = [
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
 ]
+_TASKS_ON_THIS_MACHINE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
 
 class PerProcess(Generic[T]):
@@ -50,15 +52,32 @@ class PerProcess(Generic[T]):
         return PerProcess, (self._make,)
 
 
-def usable_cores() -> int:
-    """Those that this process may run on, or fewer if a container's quota says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _quota_cores() -> int:
+    """The machine's, or fewer if a container's quota says so."""
     for paths in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # there is no such file, or its quota is "max"
             quota, period = map(int, " ".join(Path(path).read_text() for path in paths).split())
             if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+                return math.ceil(quota / period)
+    return max(os.cpu_count() or 1, _allowed_cores())
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, or fewer if a container's quota says so."""
+    return min(_allowed_cores(), _quota_cores())
+
+
+def cores_for_this_rank() -> int:
+    """Its share of `usable_cores`, which may be 0. Slurm and MPI may have bound each rank to its share already."""
+    if ranks := os.environ.get("LOCAL_WORLD_SIZE"):
+        return usable_cores() // max(int(ranks), 1)
+    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _TASKS_ON_THIS_MACHINE)
+    tasks = next((int(count[0]) for count in counts if count), 1)
+    return min(_allowed_cores(), _quota_cores() // tasks)
 
 
 def default_workers() -> int:

@@ -15,7 +15,7 @@ from loaders.delivery.decoding import Decoding
 from loaders.delivery.finishing import finish, packed_extents
 from loaders.delivery.parcels import Packing, Placed, Unfinished, pack
 from loaders.delivery.plain_tensors import is_plain
-from loaders.planning.copy_plan import CopyPlan
+from loaders.planning.copy_plan import SHARD, SIZE, CopyPlan
 from loaders.planning.dtypes import as_tensor
 from loaders.planning.field import Built
 from loaders.planning.lists import is_listed
@@ -23,35 +23,59 @@ from loaders.planning.nesting import built, map_nested, nested
 from loaders.planning.outputs import Encoded, Packed, Stacked
 from loaders.planning.planner import BatchPlan
 from loaders.reading.file_reader import Reader
+from loaders.reading.store_reader import Outputs
+from wds_tools.counting import count
 
 Task = Callable[[], None]
 # Yields lists of tasks, and returns the batch. The tasks of a list may run side by side, and must all be done before
 # it is resumed.
 Phases = Generator[list[Task], None, Any]
 
-_DECODED_GROWTH = 4  # a guess at how much larger members become, for bounding memory
+
+class Reading:
+    """The parts of one batch's CopyPlan, which may run side by side."""
+
+    def __init__(self, reader: Reader, parts: list[CopyPlan]) -> None:
+        self._reader = reader
+        self._parts_left = dict(enumerate(parts))
+
+    def __len__(self) -> int:
+        return len(self._parts_left)
+
+    def tasks(self, outputs: Outputs) -> list[Task]:
+        return [partial(self._run, number, outputs) for number in self._parts_left]
+
+    def _run(self, number: int, outputs: Outputs) -> None:
+        part = self._parts_left[number]
+        self._reader.run(part, outputs)
+        count("bytes_read", sum(part.reads[:, SIZE].tolist()))
+        del self._parts_left[number]
+
+    def awaited_shards(self) -> list[str]:
+        parts = list(self._parts_left.values())
+        return sorted({part.shards[shard] for part in parts for shard in part.reads[:, SHARD].tolist()})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Job:
     """It takes no memory for its batch until its phases begin."""
 
     phases: Phases
-    size: int  # about how many bytes it will hold
-    requests: int  # how many reads it will have under way
+    size: int = 0  # about how many bytes it will hold
+    reading: Reading | None = None
     on_error: Callable[[Exception], Any] | None = None  # gives the batch in another way, on the caller's thread
 
 
 def make_job(plan: BatchPlan, reader: Reader, pool: BufferPool, *, threads: int, as_parcel: bool = False) -> Job:
     """`threads` is how many the job should be able to keep busy."""
-    parts = reader.split(plan.copy_plan, threads)
-    if not as_parcel:
-        phases = _host_batch(plan, reader, parts, pool, threads)
-    elif plan.decodes:
-        phases = _packed_afterwards(_host_batch(plan, reader, parts, pool, threads), pool)
-    else:
-        phases = _parcel(plan, reader, parts, pool)
-    return Job(phases, _size(plan, as_parcel) + reader.held_bytes, len(parts))
+    reading = Reading(reader, reader.split(plan.copy_plan, threads))
+    size = sum(plan.output_sizes) + reader.held_bytes
+    if as_parcel and not plan.decodes:
+        return Job(_parcel(plan, reading, pool), size, reading)
+    phases = _host_batch(plan, reading, pool, threads)
+    if as_parcel:
+        phases = _packed_afterwards(phases, pool)
+    return Job(phases, size + plan.finishing_bytes, reading)
 
 
 def run_here(job: Job) -> Any:
@@ -64,34 +88,24 @@ def run_here(job: Job) -> Any:
         return end.value
 
 
-def _size(plan: BatchPlan, as_parcel: bool) -> int:
-    size = sum(plan.output_sizes)
-    for value in plan.values.values():
-        if isinstance(value, Encoded):
-            size += _DECODED_GROWTH * plan.output_sizes[value.output]
-        elif isinstance(value, Packed) and not as_parcel:
-            size += _finished_size(value)
-    return size
-
-
 def _finished_size(packed: Packed) -> int:
     return math.prod(packed.shape) * packed.dtype.itemsize
 
 
-def _host_batch(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: BufferPool, threads: int) -> Phases:
+def _host_batch(plan: BatchPlan, reading: Reading, pool: BufferPool, threads: int) -> Phases:
     """Each tensor has a buffer of its own, so that keeping one does not keep the whole batch."""
     outputs = [pool.take(size) for size in plan.output_sizes]
-    yield [partial(reader.run, part, outputs) for part in parts]
+    yield reading.tasks(outputs)
 
-    decodings = {
-        name: Decoding(name, value, outputs[value.output])
-        for name, value in plan.values.items()
-        if isinstance(value, Encoded)
-    }
-    yield [task for decoding in decodings.values() for task in decoding.tasks(threads)]
+    values = plan.values()
+    decodings = {}
+    if plan.decodes:
+        encoded = {name: value for name, value in values.items() if isinstance(value, Encoded)}
+        decodings = {name: Decoding(name, value, outputs[value.output]) for name, value in encoded.items()}
+        yield [task for decoding in decodings.values() for task in decoding.tasks(threads)]
 
     batch: dict[Any, Any] = {}
-    for name, value in plan.values.items():
+    for name, value in values.items():
         if isinstance(value, Stacked):
             batch[name] = as_tensor(outputs[value.output], value.dtype, value.shape)
         elif isinstance(value, Packed):
@@ -123,7 +137,7 @@ def _finish_on_host(packed: Packed, output: np.ndarray, pool: BufferPool) -> tor
 
 def _moved_into(pool: BufferPool, value: Any) -> Any:
     """A large tensor that planning made, such as a mask, would otherwise leave a worker through /dev/shm."""
-    if not isinstance(value, torch.Tensor) or not is_plain(value) or value.nbytes < SMALL_BYTES:
+    if type(value) is not torch.Tensor or not is_plain(value) or value.nbytes < SMALL_BYTES:
         return value
     with compat.torch_on_this_thread_only():
         return as_tensor(pool.take(value.nbytes), value.dtype, tuple(value.shape)).copy_(value)
@@ -135,22 +149,22 @@ def _packed_afterwards(phases: Phases, pool: BufferPool) -> Phases:
     return pack(batch, pool)
 
 
-def _parcel(plan: BatchPlan, reader: Reader, parts: list[CopyPlan], pool: BufferPool) -> Phases:
+def _parcel(plan: BatchPlan, reading: Reading, pool: BufferPool) -> Phases:
     """The kernel reads straight into the buffer that the device will copy from."""
     packing = Packing()
     contents: dict[Any, Any] = {}
     placed_outputs: dict[int, Placed] = {}
-    for name, value in plan.values.items():
+    for name, value in plan.values().items():
         if isinstance(value, Stacked):
             contents[name] = placed_outputs[value.output] = packing.reserve(value.dtype, value.shape)
         elif isinstance(value, Packed):
-            count = plan.output_sizes[value.output] // value.stored_dtype.itemsize
-            values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (count,))
+            length = plan.output_sizes[value.output] // value.stored_dtype.itemsize
+            values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (length,))
             contents[name] = Unfinished(value, values, packing.add(packed_extents(value)))
         else:
             contents[name] = packing.add(value)
 
     buffer = packing.take_buffer(pool)
     outputs = [buffer[placed.offset : placed.offset + placed.size] for _, placed in sorted(placed_outputs.items())]
-    yield [partial(reader.run, part, outputs) for part in parts]
+    yield reading.tasks(outputs)
     return packing.seal(buffer, nested(contents))

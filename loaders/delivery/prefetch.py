@@ -1,7 +1,7 @@
 """Making batches ahead of the trainer, on threads, within a bound in bytes."""
 
 import itertools
-import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,11 +9,15 @@ from functools import partial
 from typing import Any
 
 from loaders.delivery.jobs import Job, Phases, Task
+from loaders.delivery.stalls import StallWatch
 from loaders.delivery.threads import ReadingThreads
 from loaders.reading.file_reader import MAX_THREADS
-from wds_tools.processes import usable_cores
+from wds_tools.counting import Counting
+from wds_tools.processes import cores_for_this_rank
 
 _BURST = 16
+_REQUESTS_A_CORE = 16
+_MOST_REQUESTS = 32
 _LOOK_UP_SECONDS = 0.05  # how often a waiting worker asks whether its batch is still wanted
 
 
@@ -37,13 +41,14 @@ class Limits:
 
 def limits_for(*, remote: bool, workers: int) -> Limits:
     """`workers` is the DataLoader's, so 0 in the training process."""
+    cores = cores_for_this_rank() // max(workers, 1)
     if remote:
         # Many requests at once hide their latency. They come by degrees, or the first batch would wait for them all.
         # A DataLoader asks each worker for two batches at once.
         opening = (1, 1, 3, 7, 15) if workers else (1, 3, 7, 15)
-        return Limits(threads=32, batches=64, requests=64, size=192 << 20, opening=opening)
-    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
-    cores = min(usable_cores() // (ranks * max(workers, 1)), MAX_THREADS)
+        threads = min(max(cores, 1) * _REQUESTS_A_CORE, _MOST_REQUESTS)
+        return Limits(threads=threads, batches=64, requests=64, size=192 << 20, opening=opening)
+    cores = min(cores, MAX_THREADS)
     # The caller works while it waits. A thread more than there are cores would spend its time being woken.
     threads = max(cores - 1, 0)
     if workers:  # the DataLoader keeps batches ahead itself
@@ -60,7 +65,8 @@ class _Pending:
 
     def __init__(self, job: Job, number: int, threads: ReadingThreads) -> None:
         self.size = job.size
-        self.requests = job.requests
+        self.reading = job.reading
+        self.requests = len(job.reading or ())
         self._phases = job.phases
         self._on_error = job.on_error
         self._number = number
@@ -125,7 +131,7 @@ def _failing(error: Exception) -> Phases:
 
 
 def _in_bursts(jobs: Iterable[Job]) -> Iterator[Job]:
-    """Planning is several times quicker while its code is in the processor's cache, which every batch sweeps out."""
+    """Making jobs is several times quicker while its code is in the processor's cache, which every batch sweeps out."""
     jobs = iter(jobs)
     size = 1
     while True:
@@ -133,7 +139,7 @@ def _in_bursts(jobs: Iterable[Job]) -> Iterator[Job]:
         try:
             burst.extend(itertools.islice(jobs, size))
         except Exception as error:  # it is raised when its turn comes, after the batches before it
-            burst.append(Job(_failing(error), size=0, requests=0))
+            burst.append(Job(_failing(error)))
         if not burst:
             return
         while burst:
@@ -149,27 +155,40 @@ class _Window:
         self._jobs = enumerate(_in_bursts(jobs))
         self._limits = limits
         self._threads = threads
+        self._size = 0
+        self._requests = 0
+        self._watch = StallWatch()
+        threads.add_watch(self._watch.watch_until)
 
     def fill(self, batches: int) -> None:
-        while len(self.pending) < batches and self._has_room():
+        limits = self._limits
+        while len(self.pending) < batches and self._size < limits.size and self._requests < limits.requests:
             numbered = next(self._jobs, None)
             if numbered is None:
                 return
             number, job = numbered
-            self.pending.append(_Pending(job, number, self._threads))
+            pending = _Pending(job, number, self._threads)
+            self.pending.append(pending)
+            self._size += pending.size
+            self._requests += pending.requests
 
-    def _has_room(self) -> bool:
-        size = sum(pending.size for pending in self.pending)
-        requests = sum(pending.requests for pending in self.pending)
-        return size < self._limits.size and requests < self._limits.requests
+    def pop_oldest(self, is_wanted: Callable[[], bool] | None) -> _Pending:
+        """Once it is done."""
+        oldest = self.pending.popleft()
+        if not oldest.is_done():
+            self._wait_for(oldest, is_wanted)
+        self._size -= oldest.size
+        self._requests -= oldest.requests
+        return oldest
 
-    def wait_for_oldest(self, is_wanted: Callable[[], bool] | None) -> None:
-        oldest = self.pending[0]
+    def _wait_for(self, pending: _Pending, is_wanted: Callable[[], bool] | None) -> None:
         seconds = _LOOK_UP_SECONDS if is_wanted else None
-        while not oldest.is_done():
+        self._watch.awaited = pending.reading, time.monotonic()
+        while not pending.is_done():
             if is_wanted and not is_wanted():
                 raise PassAbandonedError
-            self._threads.wait_until(oldest.is_done, works=self._limits.caller_works, seconds=seconds)
+            self._threads.wait_until(pending.is_done, works=self._limits.caller_works, seconds=seconds)
+        self._watch.awaited = None
 
 
 def _widths(limits: Limits) -> Iterator[int]:
@@ -178,17 +197,18 @@ def _widths(limits: Limits) -> Iterator[int]:
         yield min(width, limits.batches)
 
 
-def read_ahead(jobs: Iterable[Job], limits: Limits, is_wanted: Callable[[], bool] | None = None) -> Iterator[Any]:
+def read_ahead(
+    jobs: Iterable[Job], limits: Limits, is_wanted: Callable[[], bool] | None = None, counting: Counting | None = None
+) -> Iterator[Any]:
     """The batches of `jobs`, in order. Closing or dropping the iterator ends its threads."""
-    threads = ReadingThreads(limits.threads)
+    threads = ReadingThreads(limits.threads, counting)
     window = _Window(jobs, limits, threads)
     try:
         for width, next_width in itertools.pairwise(_widths(limits)):
             window.fill(width)
             if not window.pending:
                 return
-            window.wait_for_oldest(is_wanted)
-            oldest = window.pending.popleft()
+            oldest = window.pop_oldest(is_wanted)
             window.fill(next_width - 1)  # the last place waits for the next call, when the user has let go of a batch
             yield oldest.take()  # no name holds the batch here, so its memory is free as soon as the user lets go
     finally:

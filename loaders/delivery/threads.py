@@ -8,8 +8,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from loaders.delivery.jobs import Task
+from wds_tools.counting import Counting, count_with
 from wds_tools.stopping import give_up_on
 
 # How long stopping waits for a thread. One that waits for a slow store is left to end by itself.
@@ -21,8 +23,9 @@ _running: weakref.WeakSet["ReadingThreads"] = weakref.WeakSet()
 class ReadingThreads:
     """Runs tasks, those of the earliest batch first. Threads start as they are needed. A task must not raise."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, counting: Counting | None = None) -> None:
+        self._spare_threads = most
+        self._counting = counting
         self._threads: list[threading.Thread] = []
         self._queue: list[tuple[int, int, Task]] = []
         self._serials = itertools.count()
@@ -43,12 +46,20 @@ class ReadingThreads:
                 return
             for task in tasks:
                 heapq.heappush(self._queue, (batch_number, next(self._serials), task))
-            for _ in range(min(len(tasks), self._most - len(self._threads))):
-                thread = threading.Thread(target=self._work, name="wds-tools-read", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            for _ in range(min(len(tasks), self._spare_threads)):
+                self._spare_threads -= 1
+                self._start(self._work, "wds-tools-read")
             self._has_tasks.notify(len(tasks))
             self._has_news.notify()
+
+    def _start(self, function: Callable[[], None], name: str) -> None:
+        thread = threading.Thread(target=function, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def add_watch(self, watch_until: Callable[[threading.Event], None]) -> None:
+        """A further thread, which must end when the event is set."""
+        self._start(partial(watch_until, self._stopped), "wds-tools-watch")
 
     def announce(self) -> None:
         """A batch is done."""
@@ -64,7 +75,11 @@ class ReadingThreads:
                 self._has_news.wait(seconds)
                 return
             task = heapq.heappop(self._queue)[-1]
-        task()
+        before = count_with(self._counting)
+        try:
+            task()
+        finally:
+            count_with(before)
 
     def _next_task(self) -> Task | None:
         with self._has_tasks:
@@ -74,6 +89,7 @@ class ReadingThreads:
 
     def _work(self) -> None:
         give_up_on(self._stopped)
+        count_with(self._counting)
         while task := self._next_task():
             task()
             del task  # it holds its batch's buffers

@@ -22,6 +22,7 @@ from loaders.order.draws import Draws, repeat_numbers
 from loaders.order.hashing import key_of, scramble
 from loaders.order.sampling import Everything, Items, Sample
 from loaders.order.weighted import ByWeight
+from loaders.planning.bounds import UnevenError
 from loaders.recipes.base import Examples, Index, Plan, with_batch_keys
 from loaders.recipes.packing import packed_plan
 from loaders.recipes.recipe import Recipe, completed
@@ -192,20 +193,32 @@ class Catalog:
         rows = self.index.table.written_rows(examples.clip)
         return Draws(seed, epoch, rows, examples.starts(), given, repeats)
 
-    def _recipe_plan(self, recipe: Recipe, examples: Examples, draws: Draws, tokens: np.ndarray | None) -> Plan:
-        """With each example's `tokens`, the batch is packed."""
+    def _recipe_plan(self, recipe: Recipe, examples: Examples, draws: Draws, tokens: list[np.ndarray] | None) -> Plan:
+        """With the `tokens` of each batch's examples, the batches are packed."""
         if tokens is None:
             return Plan.of(recipe.plan(self.index, examples, draws))
         return packed_plan(recipe, self.index, examples, draws, tokens)
 
-    def plan(self, selection: Selection, *, may_pack: bool = True) -> dict[str, Any]:
-        """The recipe's plan for one batch of an epoch, with the keys that every batch has."""
+    def plan(self, *batches: Selection, may_pack: bool = True) -> dict[str, Any]:
+        """The recipe's plan for a batch of an epoch, with the keys that every batch has.
+
+        Several batches get one plan for all their examples, or else an UnevenError.
+        """
+        selection = Selection.joined(batches) if len(batches) > 1 else batches[0]
         examples = self.examples.take(selection.numbers)
+        if len(batches) > 1 and not self.index.table.are_alike(examples.clip):
+            raise UnevenError
+
         repeats = None if self._repeats is None else self._repeats[selection.numbers]
         repeats = self._with_copies(repeats, selection.copies)
         draws = self._draws(examples, self._seed(selection.variant), selection.epoch, repeats, {})
-        tokens = self.traits.tokens(packed=True)[selection.numbers] if self.settings.pack and may_pack else None
+        tokens = None
+        if self.settings.pack and may_pack:
+            tokens = [self.traits.tokens(packed=True)[batch.numbers] for batch in batches]
         plan = self._recipe_plan(self.recipe, examples, draws, tokens)
+        if len(batches) > 1 and not plan.is_by_example:
+            raise UnevenError
+
         # A drawn window keeps its example's key, so that keys are unique in an epoch.
         keys = self._keys_of_copies(examples, selection.copies)
         return with_batch_keys(plan, keys, self.index.table.ids(examples.clip), selection.filler)
@@ -215,7 +228,7 @@ class Catalog:
     ) -> dict[str, Any]:
         """The plan for `fetch`, whose caller has `given` some of the draws."""
         draws = self._draws(examples, self.settings.seed, epoch, self._with_copies(examples.repeat, copies), given)
-        tokens = np.asarray(recipe.packed_tokens(self.index, examples)) if self.settings.pack else None
+        tokens = [np.asarray(recipe.packed_tokens(self.index, examples))] if self.settings.pack else None
         plan = self._recipe_plan(recipe, examples, draws, tokens)
         if draws.unused:
             name = type(self.settings.recipe).__name__

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +20,6 @@ class Damage:
     example: int
     key: str
     reason: str
-
-
-class Mended(NamedTuple):
-    """A batch on its way to the process that counts damage."""
-
-    batch: Any
-    damages: tuple[Damage, ...]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

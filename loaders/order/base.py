@@ -1,7 +1,7 @@
 """Order: the stages put together, and the answer that they give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,6 +24,17 @@ class Selection:
     def take(self, places: np.ndarray) -> "Selection":
         copies = None if self.copies is None else self.copies[places]
         return replace(self, numbers=self.numbers[places], filler=self.filler[places], copies=copies)
+
+    @staticmethod
+    def joined(parts: Sequence["Selection"]) -> "Selection":
+        """Batches of one epoch and one order, as if they were one."""
+        copies = [part.copies for part in parts if part.copies is not None]
+        return replace(
+            parts[0],
+            numbers=np.concatenate([part.numbers for part in parts]),
+            filler=np.concatenate([part.filler for part in parts]),
+            copies=np.concatenate(copies) if copies else None,
+        )
 
 
 class Steps(ABC):

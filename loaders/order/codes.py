@@ -15,6 +15,12 @@ def in_pieces(stop: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + _PIECE, stop)) for start in range(0, stop, _PIECE))
 
 
+def runs_from(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each start, so many numbers from it up. The runs lie end to end."""
+    before = lengths.cumsum() - lengths
+    return np.arange(lengths.sum()) + (starts - before).repeat(lengths)
+
+
 def narrowed(values: np.ndarray) -> np.ndarray:
     """Whole numbers in the smallest signed type that holds them."""
     reach = max(int(values.max(initial=0)), -int(values.min(initial=0)))

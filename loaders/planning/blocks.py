@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from loaders.planning import copy_plan as column
+from loaders.planning.bounds import Bounds
 from loaders.planning.copy_plan import new_blocks
 from loaders.planning.field import Field
 from loaders.planning.stacking import Shape
 from loaders.planning.windows import Windows, cut_into_pieces
-from wds_tools.dataset.table import Rows
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, FortranType
 
@@ -21,9 +22,14 @@ class Targets:
 
     output: int
     width: int  # of a value there, in bytes
-    offsets: np.ndarray
+    offsets: np.ndarray  # in the output of the example's own batch
     strides: np.ndarray
-    size: int  # of the whole output, in bytes
+    sizes: np.ndarray  # in bytes
+
+
+class Fills(NamedTuple):
+    examples: np.ndarray  # for each row, the example that it is for
+    rows: np.ndarray
 
 
 @lru_cache(4096)
@@ -35,20 +41,14 @@ def strides_of(shape: Shape, width: int) -> Shape:
     return tuple(strides)
 
 
-def stacked_targets(output: int, count: int, shape: Shape, width: int) -> Targets:
-    """Each example has room for all of `shape`, as in the finished batch."""
-    size, *strides = strides_of(shape, width)
-    return Targets(output, width, np.arange(count) * size, np.array([strides]).repeat(count, axis=0), count * size)
-
-
-def packed_targets(output: int, kept: np.ndarray, width: int) -> Targets:
-    """Examples lie end to end, each in its own shape, with no padding."""
-    reaches = width * kept[:, ::-1].cumprod(axis=1)[:, ::-1]
-    strides = np.full_like(kept, width)
+def lay_out(output: int, room: np.ndarray, width: int, bounds: Bounds) -> Targets:
+    """Each batch's examples lie end to end, and each has the shape that `room` gives it."""
+    reaches = width * room[:, ::-1].cumprod(axis=1)[:, ::-1]
+    strides = np.full_like(room, width)
     strides[:, :-1] = reaches[:, 1:]
     sizes = reaches[:, 0]
-    ends = sizes.cumsum()
-    return Targets(output, width, ends - sizes, strides, int(ends[-1]))
+    offsets = sizes.cumsum() - sizes
+    return Targets(output, width, offsets - offsets[bounds.firsts][bounds.batch_of], strides, sizes)
 
 
 def _damaged_index(field: Field) -> DataError:
@@ -118,9 +118,7 @@ def window_copies(
     return owners, pieces.sample, copies
 
 
-def _fills(
-    targets: Targets, bits: int, starts: np.ndarray, extents: np.ndarray, strides: np.ndarray | int
-) -> np.ndarray:
+def _fills(targets: Targets, bits: int, starts: np.ndarray, extents: np.ndarray, strides: np.ndarray) -> np.ndarray:
     fills = new_blocks(*extents.shape)
     fills[:, column.OUTPUT] = targets.output
     fills[:, column.WIDTH] = targets.width
@@ -131,24 +129,16 @@ def _fills(
     return fills
 
 
-def padding_fills(kept: np.ndarray, shape: Shape, targets: Targets, bits: int) -> np.ndarray:
-    """Fills for all that lies outside `kept`: one for each example and each axis along which it is short."""
-    missing = np.array(shape) - kept
+def padding_fills(kept: np.ndarray, room: np.ndarray, targets: Targets, bits: int) -> Fills:
+    """For all of `room` that lies outside `kept`: one for each example and each axis along which it is short."""
+    missing = room - kept
     examples, axes = missing.nonzero()
     # Earlier axes have fills of their own, so this one covers only what they kept.
-    is_earlier = np.arange(len(shape)) < axes[:, None]
-    extents = np.where(is_earlier, kept[examples], shape)
+    is_earlier = np.arange(room.shape[1]) < axes[:, None]
+    extents = np.where(is_earlier, kept[examples], room[examples])
     extents[np.arange(len(axes)), axes] = missing[examples, axes]
-
     starts = targets.offsets[examples] + kept[examples, axes] * targets.strides[examples, axes]
-    return _fills(targets, bits, starts, extents, targets.strides[examples])
-
-
-def blank_fills(blank: Rows, targets: Targets, bits: int) -> np.ndarray:
-    """Fills for the blank ones among examples that lie end to end."""
-    counts = np.diff(targets.offsets, append=targets.size) // targets.width
-    examples = np.flatnonzero(np.asarray(blank, bool) & (counts > 0))
-    return _fills(targets, bits, targets.offsets[examples], counts[examples, None], targets.width)
+    return Fills(examples, _fills(targets, bits, starts, extents, targets.strides[examples]))
 
 
 def byte_copies(output: int, sizes: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -64,8 +64,7 @@ def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:
     rows = np.asarray(field.rows)
     if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
         raise ValueError(f"The field of {field.tensor} needs a row number for each example, got {field.rows!r:.200}.")
-    listed = rows.tolist()
-    if max(listed) >= len(field.table) or (min(listed) < 0 and not may_be_negative):
+    if rows.max() >= len(field.table) or (rows.min() < 0 and not may_be_negative):
         raise DataError(f"A clip refers to a row that {field.table.name} does not have. Run shardify validate.")
     return rows.astype(np.int64, copy=False)
 

@@ -5,6 +5,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from loaders.planning.bounds import Bounds, UnevenError
 from loaders.planning.field import Field, checked_rows, in_its_holder
 from loaders.planning.windows import Windows, find_windows
 from wds_tools.dataset.table import distinct
@@ -16,13 +17,15 @@ Shape = tuple[int, ...]
 
 @dataclass(slots=True)
 class Stacking:
-    dtype: Dtype  # as stored
-    shape: Shape  # of one example, once it is padded or cut
-    kept: np.ndarray  # a row for each example: how much of `shape` is its own values. A scalar counts as shape [1]
-    is_padded: bool
+    """The arrays have a row for each example, in which a scalar counts as shape [1]."""
 
-    def own_shapes(self) -> list[Shape]:
-        return list(map(tuple, self.kept[:, : len(self.shape)].tolist()))
+    dtype: Dtype  # as stored
+    shapes: list[Shape]  # for each batch: that of one example, once it is padded or cut
+    room: np.ndarray  # the example's batch's shape
+    kept: np.ndarray  # how much of that is its own values
+
+    def own_shapes(self, examples: slice) -> list[Shape]:
+        return list(map(tuple, self.kept[examples, : len(self.shapes[0])].tolist()))
 
 
 @dataclass(slots=True)
@@ -51,7 +54,7 @@ def _example_types(field: Field, first_samples: np.ndarray, windows: Windows | N
     if windows is None:
         return _ExampleTypes(field, *stored_types.distinct(first_samples))
     codes = stored_types.codes[first_samples]
-    lengths = -((windows.start_item - windows.stop_item) // field.step)
+    lengths = windows.lengths(field.step)
     cuts, cut_of = distinct(list(zip(codes.tolist(), windows.axis.tolist(), lengths.tolist(), strict=True)))
     types = [_with_length(stored_types.value(code), axis, length) for code, axis, length in cuts]
     return _ExampleTypes(field, types, cut_of)
@@ -114,17 +117,42 @@ def _own_shape(tensor_type: TensorType | None, axes: int) -> Shape:
     return tensor_type.shape or (1,)
 
 
-def stack(field: Field, first_samples: np.ndarray, windows: Windows | None) -> Stacking:
-    """Raises if the examples differ in a way that the field does not pad."""
+def stack(field: Field, first_samples: np.ndarray, windows: Windows | None, bounds: Bounds) -> Stacking:
+    """Raises if the examples of a batch differ in a way that the field does not pad."""
+    if bounds.count > 1:
+        return _stack_together(field, first_samples, windows, bounds)
     examples = _example_types(field, first_samples, windows)
     dtype, shape = _common_type(examples)
     own_shapes = [_own_shape(tensor_type, len(shape)) for tensor_type in examples.types]
-    kept_by_type = np.array(own_shapes, np.int64)
-    is_padded = False
-    if own_shapes != [shape or (1,)]:
-        kept_by_type = np.minimum(kept_by_type, shape or 1)
-        is_padded = bool((kept_by_type != (shape or 1)).any())
-    return Stacking(dtype, shape, kept_by_type[examples.type_of], is_padded)
+    room = np.array([shape or (1,)]).repeat(len(first_samples), axis=0)
+    kept = np.minimum(np.array(own_shapes)[examples.type_of], room)
+    return Stacking(dtype, [shape], room, kept)
+
+
+def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | None, bounds: Bounds) -> Stacking:
+    """It takes the usual case alone: every example has values, of one dtype and one number of axes."""
+    types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
+    if None in types or len({(each.dtype, len(each.shape)) for each in types}) > 1:
+        raise UnevenError
+    model = types[0]
+    own = np.array([each.shape or (1,) for each in types])[type_of]
+    if windows is not None:
+        own[np.arange(len(own)), windows.axis] = windows.lengths(field.step)
+    if not own.all():
+        raise UnevenError
+
+    longest = np.maximum.reduceat(own, bounds.firsts)
+    padded_axes = _padded_axes(field, model)
+    differs = (own != longest[bounds.batch_of]).any(axis=0)
+    if any(axis not in padded_axes for axis in np.flatnonzero(differs).tolist()):
+        raise UnevenError
+    for axis, size in padded_axes.items():
+        if size is not None:
+            longest[:, axis] = size
+
+    shapes = list(map(tuple, longest[:, : len(model.shape)].tolist()))
+    room = longest[bounds.batch_of]
+    return Stacking(model.dtype, shapes, room, np.minimum(own, room))
 
 
 def example_shapes(field: Field) -> list[Shape]:

@@ -28,6 +28,10 @@ class Windows(NamedTuple):
     def take(self, examples: np.ndarray) -> "Windows":
         return Windows(*(values[examples] for values in self))
 
+    def lengths(self, step: int) -> np.ndarray:
+        """How many items each has, if only every `step`-th is taken."""
+        return -((self.start_item - self.stop_item) // step)
+
 
 class Pieces(NamedTuple):
     """Arrays with a value for each sample that a window touches."""

@@ -10,6 +10,7 @@ import xxhash
 from loaders.planning.copy_plan import OFFSET, SHARD, CopyPlan
 from loaders.reading.spool import Ring
 from loaders.reading.store_reader import Outputs, StoreReader
+from wds_tools.counting import count
 from wds_tools.errors import DataError, StoreError
 from wds_tools.format.files import StoredFile
 
@@ -123,6 +124,7 @@ class BlockReader:
         disk = self._direct.disk
         key = (block.fingerprint, len(data))
         if disk and disk.read_into(key, data):
+            count("cache_hits")
             return
         store, path = self._direct.dataset.locate(block.shard.path)
         try:

@@ -15,6 +15,7 @@ from loaders.reading.memory_cache import Key, MemoryCache
 from loaders.reading.numpy_kernel import Shard
 from loaders.reading.outcome import Outcome
 from loaders.reading.requests import extent, merge_neighbours, portions
+from wds_tools.counting import count
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError, MissingFileError, StoreError
 from wds_tools.format.files import SHARED
@@ -79,6 +80,7 @@ class StoreReader:
             missing = plan.reads
             if memory or self.disk:
                 missing = missing[[not self._from_cache(plan, read, outputs) for read in missing]]
+                count("cache_hits", len(plan.reads) - len(missing))
             for request in merge_neighbours(missing):
                 self._fetch(plan, request, outputs)
 

@@ -87,6 +87,7 @@ class Plan(dict[str, Any]):
     """A recipe's plan, for one that has more to tell the loader than the batch's keys."""
 
     window: tuple[np.ndarray, np.ndarray] | None = None  # the examples' start and stop, for the keys of `fetch`
+    is_by_example = True  # False takes back the recipe's `plans_by_example`, for these examples
     id_keys: Sequence[str] = ("clip",)  # the names for its clips' ids, if a trainer needs `clip` for a tensor
 
     @staticmethod
@@ -95,8 +96,7 @@ class Plan(dict[str, Any]):
 
     def with_values(self, values: Mapping[str, Any]) -> "Plan":
         other = Plan(values)
-        other.window = self.window
-        other.id_keys = self.id_keys
+        vars(other).update(vars(self))
         return other
 
 

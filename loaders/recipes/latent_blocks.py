@@ -22,6 +22,8 @@ class LatentBlocks(Recipe):
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
     """
 
+    plans_by_example = True
+
     mode: str = "block"
     block_len: int = 4
     overlap: int = 1

@@ -34,6 +34,11 @@ def _is_mask_of(field: Field, mask: Field) -> bool:
     return bool((axes == 1).all()) and np.array_equal(items, values)
 
 
+def hides_a_tensor(fields: Mapping[str, Field]) -> bool:
+    """Whether a stored NAME_mask was found to be no mask. Among fewer examples, it might be one."""
+    return any(f"{name}_mask" in fields and f"{name}_mask" in field.masks for name, field in fields.items())
+
+
 def blanked(values: np.ndarray | list[Any], is_dropped: np.ndarray) -> np.ndarray | list[Any]:
     if isinstance(values, np.ndarray):
         return np.where(is_dropped, values.dtype.type(0), values)

@@ -28,6 +28,8 @@ class MusubiLatents(Recipe):
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
     """
 
+    plans_by_example = True
+
     patch: Sequence[int] | None = None
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:

@@ -19,6 +19,15 @@ class AnyRecipe(Protocol):
 
 
 class Recipe(ABC):
+    # True if every Field, array and list of a plan has a row for each example, which depends on that example alone.
+    # The loader then asks for the plan of many batches at once, which is several times quicker.
+    plans_by_example = False
+
+    def __init_subclass__(cls) -> None:
+        """A class that changes its plan must say so again."""
+        if vars(cls).keys() & {"plan", "packed_plan"} and "plans_by_example" not in vars(cls):
+            cls.plans_by_example = False
+
     @abstractmethod
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         """The examples that these rows of the split give."""

@@ -43,6 +43,8 @@ class StreamSpans(Recipe):
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
     """
 
+    plans_by_example = True
+
     p_start: float = 0.2
     latents: int | None = None
     with_target: bool = True

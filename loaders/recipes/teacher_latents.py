@@ -22,6 +22,8 @@ class TeacherLatents(Recipe):
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
     """
 
+    plans_by_example = True
+
     frames: int | None = None
     patch: Sequence[int] | None = None
 

@@ -35,6 +35,8 @@ def _with_prompt(meta: dict[str, Any]) -> dict[str, Any]:
 class TensorRows(Recipe):
     """One example a row: text padded and masked, other tensors stacked."""
 
+    plans_by_example = True
+
     text_length: int | None = 512
     max_text_length: int | None = None
     cfg_rate: float = 0.0

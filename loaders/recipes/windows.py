@@ -14,7 +14,7 @@ from loaders.planning.field import Field
 from loaders.recipes import parts
 from loaders.recipes.base import Examples, Index, with_stored_tensors
 from loaders.recipes.joins import Join
-from loaders.recipes.masking import blanked, with_drops, with_pads
+from loaders.recipes.masking import blanked, hides_a_tensor, with_drops, with_pads
 from loaders.recipes.members import check_adopted_tensors, member_field
 from loaders.recipes.recipe import Recipe
 from wds_tools.dataset.table import Table
@@ -28,6 +28,8 @@ class Windows(Recipe):
 
     docs/batching.md explains the keywords.
     """
+
+    plans_by_example = True
 
     length: int | None = None
     stride: int = 1
@@ -261,10 +263,12 @@ class Windows(Recipe):
             fields |= beside(fields, joined_fields)
             columns |= joined_columns
 
-        tensors = with_drops(with_pads(fields, self.pad or {}), drops)
+        fields = with_pads(fields, self.pad or {})
+        tensors = with_drops(fields, drops)
         tensors |= {name: member_field(table, clips, name) for name in self._members(index)}
         plan = with_stored_tensors(own, tensors | beside(tensors, columns))
         plan.window = (start, stop) if time_axes else None
+        plan.is_by_example = not hides_a_tensor(fields)
         return plan
 
     def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import xxhash
 
-from wds_tools.errors import DataError
+from wds_tools.dataset.extents import clip_extents, holders_of, runs_of_neighbours
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.metadata import Columns, canonical, restore
@@ -128,6 +129,45 @@ class ClipReader:
     def __init__(self, dataset: "Dataset", table: "Table") -> None:
         self._dataset = dataset
         self._table = table
+
+    def read_quickly(self, rows: Sequence[int]) -> Iterator[Clip | None]:
+        """The clips that are small neighbours, which are read together. None stands for one that needs `read`."""
+        table = self._table
+        if len(rows) < 2 or not table.has_whole_clips or len(holders_of(table)) > 1:
+            yield from [None] * len(rows)
+            return
+        for run in runs_of_neighbours(table, np.array(rows)):
+            yield from self._read_run(run) if len(run) > 1 else [None]
+
+    def _read_run(self, rows: np.ndarray) -> list[Clip | None]:
+        """None stands for a clip that is not just sound tensors. Reading it alone deals with that."""
+        table = self._table
+        shard, starts, stops = clip_extents(table, rows)
+        store, path = self._dataset.locate(table.info.shards[shard[0]].path)
+        data = np.empty(stops[-1] - starts[0], np.uint8).data
+        if attempt("", store.read_into, path, int(starts[0]), data):
+            return [None] * len(rows)
+
+        tensors_of_each: list[dict[str, RawTensor] | None] = [{} for _ in rows]
+        for name in table.tensors:
+            stored = table.stored(name)
+            offsets = stored.offset[rows] - starts[0]
+            places = np.column_stack([stored.types.codes[rows], offsets, stored.size[rows]]).tolist()
+            checksums = stored.checksum[rows].tolist()
+            for place, (code, offset, size) in enumerate(places):
+                tensors = tensors_of_each[place]
+                tensor_type = stored.types.value(code)
+                own = data[offset : offset + size]
+                if tensors is not None and tensor_type and xxhash.xxh3_64_intdigest(own) == checksums[place]:
+                    tensors[name] = RawTensor.from_buffer(own, tensor_type)
+                elif stored.types.text(code):
+                    tensors_of_each[place] = None
+
+        times = [tuple(table.times.value(code).values()) for code in table.times.codes[rows].tolist()]
+        return [
+            None if tensors is None else Clip(tensors=tensors, time=time, span=span)
+            for tensors, time, span in zip(tensors_of_each, times, table.stop[rows].tolist(), strict=True)
+        ]
 
     def read(self, row: int) -> Clip:
         table = self._table

@@ -9,6 +9,7 @@ from wds_tools.units import show_size
 
 _SMALL_CLIP_BYTES = 128 << 10
 _MANY_CLIPS = 1000
+_RUN_BYTES = 1 << 20
 
 
 class Extents(NamedTuple):
@@ -34,6 +35,15 @@ def clip_extents(holder: Table, rows: np.ndarray) -> Extents:
             stored = holder.stored(name)
             stop = np.maximum(stop, stored.offset[last_samples] + stored.size[last_samples])
     return Extents(holder.shard[first_samples].astype(np.int64), start, stop)
+
+
+def runs_of_neighbours(table: Table, rows: np.ndarray) -> list[np.ndarray]:
+    """`rows`, cut into runs that one read can fetch: clips that follow each other within one stretch of a shard."""
+    shard, start, stop = clip_extents(table, rows)
+    gaps = start[1:] - stop[:-1]
+    goes_on = (np.diff(shard) == 0) & (gaps >= 0) & (gaps <= _SMALL_CLIP_BYTES) & (np.diff(stop // _RUN_BYTES) == 0)
+    goes_on &= (stop - start)[:-1] <= _SMALL_CLIP_BYTES
+    return np.split(rows, np.flatnonzero(~goes_on) + 1)
 
 
 def small_samples_advice(table: Table) -> str | None:

@@ -238,6 +238,14 @@ class Table:
         answers = {code: types.text(code) != ABSENT if types.text(code) else None for code in set(codes)}
         return list(map(answers.__getitem__, codes))
 
+    def are_alike(self, rows: Rows) -> bool:
+        """Whether these clips have the same tensors, with time along the same axes."""
+        for tensor in self.tensors:
+            if self.stored(tensor).types.count > 1 and len(set(self.has(tensor, rows))) > 1:
+                return False
+        times, _ = self.times.distinct(self.first[rows])
+        return len({tuple((each.name, each.axis) for each in time.values()) for time in times}) == 1
+
     def lengths(self, tensor: str, rows: Rows, axis: int | None = None) -> np.ndarray:
         """Each whole clip's length along `axis` of a tensor: by default its time axis, or else axis 0."""
 

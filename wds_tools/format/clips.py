@@ -1,7 +1,9 @@
 """A clip's content, and how it is cut into samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import insort
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError
@@ -48,26 +50,41 @@ def check_steps(name: str, shape: Sequence[int], axis: int) -> None:
         )
 
 
+@lru_cache(256)
+def _check_names(names: tuple[Any, ...]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name.isprintable() or name in ("", "__metadata__"):
+            raise DataError(f"{name!r} cannot name a tensor")
+
+
 class CheckedClip:
     """A clip that is known to fit the format."""
 
     def __init__(self, clip: Clip) -> None:
-        self.time = tuple(clip.time)
         self.audio = clip.audio
         self._span = clip.span
         self.meta: dict[str, Any] = plain(clip.meta) if clip.meta else {}
-        self.absent = sorted(name for name, value in clip.tensors.items() if value is None)
-        self.tensors = {name: RawTensor.of(value) for name, value in clip.tensors.items() if value is not None}
-        for name in clip.tensors:
-            if not isinstance(name, str) or not name.isprintable() or name in ("", "__metadata__"):
-                raise DataError(f"{name!r} cannot name a tensor")
-        if any(tensor.bits.ndim > MAX_AXES for tensor in self.tensors.values()):
-            raise DataError(f"a tensor can have {MAX_AXES} axes at most")
-        if self.audio and (AUDIO in clip.tensors or self.time or self.audio[0] not in AUDIO_EXTENSIONS):
+        self.absent: list[str] = []
+        self.tensors: dict[str, RawTensor] = {}
+        self.nbytes = 0
+        _check_names(tuple(clip.tensors))
+        for name, value in clip.tensors.items():
+            if value is None:
+                insort(self.absent, name)
+                continue
+            tensor = self.tensors[name] = RawTensor.of(value)
+            self.nbytes += tensor.bits.nbytes
+            if tensor.bits.ndim > MAX_AXES:
+                raise DataError(f"a tensor can have {MAX_AXES} axes at most")
+        if self.audio and (AUDIO in clip.tensors or clip.time or self.audio[0] not in AUDIO_EXTENSIONS):
             raise DataError(
                 f"encoded audio is one of {', '.join(AUDIO_EXTENSIONS)}, and cannot stand beside a time axis or a "
                 f"tensor named {AUDIO}"
             )
+        self.set_time(clip.time)
+
+    def set_time(self, time: Sequence[TimeAxis]) -> None:
+        self.time = tuple(time)
         self.steps = self._length(self.time[0]) if self.time else 1
         if self.time:
             main = self.time[0]
@@ -81,7 +98,10 @@ class CheckedClip:
             raise DataError(f"there is no tensor {time.name} with an axis {time.axis} to be a time axis")
         return int(self.tensors[time.name].bits.shape[time.axis])
 
-    def spans(self, length: int | None) -> Iterator[Span]:
+    def spans(self, length: int | None) -> Iterable[Span]:
+        return self._spans_in_time(length) if self.time else [Span(0, 1, self.tensors)]
+
+    def _spans_in_time(self, length: int | None) -> Iterator[Span]:
         timed = {each.name: each for each in self.time}
         timed_bytes = sum(self.tensors[name].bits.nbytes for name in timed)
         length = length or self._span or max(1, _SPAN_BYTES * self.steps // max(timed_bytes, 1))

@@ -1,7 +1,9 @@
 """The index's rows and columns: one row a sample, four columns a tensor."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -62,15 +64,39 @@ def index_schema(names: Sequence[str], columns: Columns) -> Any:
     return pa.schema([*SAMPLE_COLUMNS.items(), *tensors, *meta])
 
 
+class IndexRows:
+    """An index as it is being written. It holds flat tuples, which cost the garbage collector nothing."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[Any, ...]] = []  # as in SAMPLE_COLUMNS
+        self.metas: list[Mapping[str, Any] | None] = []  # conformed, and None but for a clip's first sample
+        self.tensors: dict[str, list[tuple[Any, ...]]] = defaultdict(list)  # the sample's number, and a Stored
+
+    def to_arrow(self, columns: Columns) -> Any:
+        schema = index_schema(list(self.tensors), columns)
+        values: list[Sequence[Any]] = list(zip(*self.samples, strict=True)) or [()] * len(SAMPLE_COLUMNS)
+        for places in self.tensors.values():
+            values += list(zip(*self._for_every_sample(places), strict=True))[1:]
+        values += [[None if meta is None else meta[name] for meta in self.metas] for name in columns]
+        return pa.table([pa.array(each, kind) for each, kind in zip(values, schema.types, strict=True)], schema=schema)
+
+    def _for_every_sample(self, places: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        if len(places) == len(self.samples):
+            return places
+        filled = [(0, *Stored())] * len(self.samples)
+        for place in places:
+            filled[place[0]] = place
+        return filled
+
+
 def samples_to_arrow(samples: Sequence[Sample], columns: Columns) -> Any:
-    names = list(dict.fromkeys(name for sample in samples for name in sample.tensors))
-    schema = index_schema(names, columns)
-    nothing = Stored()
-    values: list[Sequence[Any]] = [[getattr(sample, name) for sample in samples] for name in SAMPLE_COLUMNS]
-    for name in names:
-        values += zip(*(sample.tensors.get(name, nothing) for sample in samples), strict=True)
-    values += [[None if sample.start else sample.meta[name] for sample in samples] for name in columns]
-    return pa.table([pa.array(each, kind) for each, kind in zip(values, schema.types, strict=True)], schema=schema)
+    rows = IndexRows()
+    for number, sample in enumerate(samples):
+        rows.samples.append(attrgetter(*SAMPLE_COLUMNS)(sample))
+        rows.metas.append(None if sample.start else sample.meta)
+        for name, stored in sample.tensors.items():
+            rows.tensors[name].append((number, *stored))
+    return rows.to_arrow(columns)
 
 
 def samples_from_arrow(rows: Any) -> Iterator[Sample]:

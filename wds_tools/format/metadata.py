@@ -72,6 +72,10 @@ def _all_ints(values: Sequence[Any]) -> bool:
     return set(map(type, values)) == {int}
 
 
+def _plain_name(name: Any) -> str:
+    return name if type(name) is str and name.isascii() else plain(str(name))
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """`value` in Python's own types. Refuses what cannot be metadata."""
     kind = type(value)
@@ -83,8 +87,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if depth >= MAX_DEPTH:
         raise DataError(f"metadata is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, Mapping):
-        return {plain(str(name)): plain(item, depth + 1) for name, item in value.items()}
+    if kind is dict or isinstance(value, Mapping):
+        return {_plain_name(name): plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(value) if _all_ints(value) else [plain(item, depth + 1) for item in value]
     if isinstance(value, dt.datetime):
@@ -160,9 +164,20 @@ class ColumnTypes:
 
     def __init__(self, columns: Columns | None = None) -> None:
         self._found = dict(columns or {})
+        self._columns: Columns | None = None
+
+    def holds(self, meta: Mapping[str, Any]) -> bool:
+        """Whether `add` would change nothing."""
+        for name, value in meta.items():
+            found = self._found.get(name)
+            kind = _type_of(value)
+            if found is None or (found != kind and _merge(found, kind) != found):
+                return False
+        return True
 
     def add(self, meta: Mapping[str, Any]) -> None:
-        self.merge({name: _type_of(value) for name, value in meta.items()})
+        if not self.holds(meta):
+            self.merge({name: _type_of(value) for name, value in meta.items()})
 
     def widen_new(self, stored: Columns, added: Columns) -> None:
         """Give each column that is not `stored` room for the values that an edit has `added` under its name.
@@ -184,9 +199,13 @@ class ColumnTypes:
             raise DataError(f"a table can have {MAX_COLUMNS:,} metadata columns. Put the rest inside one column")
         for name, kind in state.items():
             self._found[name] = _merge(self._found.get(name, "null"), kind)
+        self._columns = None
 
     def columns(self) -> Columns:
-        return {name: _settle(kind) for name, kind in self._found.items()}
+        """The same object until a type changes."""
+        if self._columns is None:
+            self._columns = {name: _settle(kind) for name, kind in self._found.items()}
+        return self._columns
 
 
 def widens(old: Type, new: Type) -> bool:
@@ -262,17 +281,28 @@ def _rebuild(value: Any, kind: Type, leaf: Callable[[Any, str, tuple[Any, ...]],
     return {name: _rebuild(value.get(name), each, leaf, (*path, name)) for name, each in kind.items()}
 
 
+def _conformed_leaf(value: Any, kind: str, _: object) -> Any:
+    if value is None or kind not in ("json", "float"):
+        return value
+    if kind == "float":
+        return float(value)
+    return json.dumps(value, default=lambda odd: _SCALARS[_type_of(odd)].spell(odd), ensure_ascii=False)
+
+
 def conform(meta: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     """`meta` as the index holds it: every column present, every value of its column's type."""
+    conformed = {}
+    for name, kind in columns.items():
+        value = meta.get(name)
+        conformed[name] = value if kind in ("text", "int") else _rebuild(value, kind, _conformed_leaf, ())
+    return conformed
 
-    def leaf(value: Any, kind: str, _: object) -> Any:
-        if value is None or kind not in ("json", "float"):
-            return value
-        if kind == "float":
-            return float(value)
-        return json.dumps(value, default=lambda odd: _SCALARS[_type_of(odd)].spell(odd), ensure_ascii=False)
 
-    return dict(_rebuild(meta, columns, leaf, ()))
+def is_spelled_as_it_is(kind: Type) -> bool:
+    """Whether `to_json` changes nothing in such a value, unless that has a NaN or an infinity."""
+    if isinstance(kind, str):
+        return _SCALARS[kind].spell is _same
+    return all(map(is_spelled_as_it_is, kind.values() if isinstance(kind, dict) else kind))
 
 
 def restore(meta: dict[str, Any], columns: Columns) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from wds_tools.errors import DataError
 
 MAX_AXES = 32
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+_CARRIERS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 
 class Dtype(NamedTuple):
@@ -22,9 +23,9 @@ class Dtype(NamedTuple):
     width: int
 
     @property
-    def bits(self) -> str:
+    def bits(self) -> np.dtype:
         """The NumPy type that carries these values untouched."""
-        return f"<u{self.width}"
+        return _CARRIERS[self.width]
 
 
 # In the order in which the safetensors library lays tensors out. Widest first keeps each one aligned.
@@ -106,7 +107,23 @@ def is_shape(shape: object) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@lru_cache(256, typed=True)
+def _dtype_named_by(numpy_or_torch: Any) -> Dtype | None:
+    name = numpy_or_torch.name if isinstance(numpy_or_torch, np.dtype) else str(numpy_or_torch).removeprefix("torch.")
+    return DTYPES_BY_NAME.get(name)
+
+
+def _bits_of_torch(tensor: Any, dtype: Dtype) -> np.ndarray:
+    try:
+        return tensor.numpy().view(dtype.bits)
+    except (TypeError, RuntimeError):  # NumPy lacks its dtype, or it is on a device or in a graph
+        import torch  # already loaded: the caller has a tensor
+
+        carrier = getattr(torch, f"int{8 * dtype.width}")
+        return tensor.detach().cpu().resolve_conj().resolve_neg().view(carrier).numpy().view(dtype.bits)
+
+
+@dataclass(slots=True)
 class RawTensor:
     dtype: Dtype
     bits: np.ndarray
@@ -114,24 +131,23 @@ class RawTensor:
     @classmethod
     def from_buffer(cls, data: Any, kind: TensorType, offset: int = 0) -> "RawTensor":
         """A view of `data`, which it keeps alive."""
+        order: Any = "F" if isinstance(kind, FortranType) else "C"
         values = np.frombuffer(data, kind.dtype.bits, math.prod(kind.shape), offset)
-        return cls(kind.dtype, values.reshape(kind.shape, order="F" if isinstance(kind, FortranType) else "C"))
+        return cls(kind.dtype, values.reshape(kind.shape, order=order))
 
     @classmethod
     def of(cls, value: Any) -> "RawTensor":
         """The bits of a torch tensor or a NumPy array, copied only if they are on a device or byte-swapped."""
         if isinstance(value, RawTensor):
             return value
-        dtype = DTYPES_BY_NAME.get(getattr(getattr(value, "dtype", None), "name", ""))
-        if dtype and isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ndarray | np.generic) and (dtype := _dtype_named_by(value.dtype)):
             array = np.asarray(value)
-            return cls(dtype, array.astype(array.dtype.newbyteorder("<"), copy=False).view(dtype.bits))
-        dtype = DTYPES_BY_NAME.get(str(getattr(value, "dtype", "")).removeprefix("torch."))
-        if dtype and hasattr(value, "detach") and str(value.layout) == "torch.strided":
-            import torch  # already loaded: the caller has a tensor
-
-            carrier = getattr(torch, f"int{8 * dtype.width}")
-            return cls(dtype, value.detach().cpu().resolve_conj().resolve_neg().view(carrier).numpy().view(dtype.bits))
+            if array.dtype.byteorder == ">":
+                array = array.astype(array.dtype.newbyteorder("<"))
+            return cls(dtype, array.view(dtype.bits))
+        is_dense_torch = hasattr(value, "detach") and str(getattr(value, "layout", "")) == "torch.strided"
+        if is_dense_torch and (dtype := _dtype_named_by(value.dtype)):
+            return cls(dtype, _bits_of_torch(value, dtype))
         kind = getattr(value, "dtype", type(value).__name__)
         raise DataError(f"{kind} cannot be stored as a tensor. Give a dense tensor or array of a safetensors dtype.")
 
@@ -157,7 +173,7 @@ class RawTensor:
 
     def data(self) -> memoryview:
         """The values in C order."""
-        return np.ascontiguousarray(self.bits).reshape(-1).view(np.uint8).data
+        return self.bits.ravel().data.cast("B")
 
 
 def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, tuple[str, ...]]:

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -133,12 +133,11 @@ class StoredDatasets:
             )
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
-        readers: dict[tuple[int, str], ClipReader] = {}
-        for entry in entries:
-            number, table, row = entry.ref
-            if (number, table) not in readers:
-                readers[number, table] = ClipReader(self.datasets[number], self.datasets[number].table(table))
-            yield attempt(entry.origin, readers[number, table].read, row)
+        for (number, table), members in groupby(entries, lambda entry: entry.ref[:2]):
+            reader = ClipReader(self.datasets[number], self.datasets[number].table(table))
+            run = list(members)
+            for entry, clip in zip(run, reader.read_quickly([entry.ref[2] for entry in run]), strict=True):
+                yield clip or attempt(entry.origin, reader.read, entry.ref[2])
 
 
 def _sort_by_shape(clips: list[Entry], chosen: Sequence[Chosen]) -> None:

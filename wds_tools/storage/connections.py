@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 import urllib3
 
 from wds_tools.processes import PerProcess
+from wds_tools.storage.responses import POOLS_BY_SCHEME
 
 _pools: PerProcess[dict["Route", urllib3.PoolManager]] = PerProcess(dict)
 
@@ -32,9 +33,11 @@ class Route(NamedTuple):
                 settings["ca_cert_dir" if os.path.isdir(self.ca_bundle) else "ca_certs"] = self.ca_bundle
             if self.proxy:
                 headers = urllib3.make_headers(proxy_basic_auth=login_in(self.proxy))
-                pools[self] = urllib3.ProxyManager(self.proxy, proxy_headers=headers, **settings)
+                manager: Any = urllib3.ProxyManager(self.proxy, proxy_headers=headers, **settings)
             else:
-                pools[self] = urllib3.PoolManager(**settings)
+                manager = urllib3.PoolManager(**settings)
+            manager.pool_classes_by_scheme = POOLS_BY_SCHEME
+            pools[self] = manager
         return pools[self]
 
 

@@ -12,16 +12,20 @@ from urllib.parse import quote, urlsplit
 import urllib3
 from urllib3 import BaseHTTPResponse
 
+from wds_tools.counting import count
 from wds_tools.errors import MissingFileError, StoreError
+from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Range, Store, redact
 from wds_tools.storage.connections import Route, login_in
+from wds_tools.storage.overdue import OverdueError, Waits
+from wds_tools.storage.responses import judge_waits_by, receive
 from wds_tools.storage.retry import PASSING_STATUSES, Patience, Retries, seconds_asked
 
-_NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
+_NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, OverdueError)
 _ONLY_REDIRECTS = urllib3.Retry(
     total=None, connect=False, read=False, other=0, redirect=5, respect_retry_after_header=False
 )
-_PIECE = 256 << 10  # stays in the processor's cache until it is copied
+_PIECE = 256 << 10  # between two looks at the clock, and at whether the bytes are still wanted
 # A response that brings less than this in one timeout counts as stalled.
 _LEAST_PROGRESS = 64 << 10
 
@@ -32,6 +36,7 @@ class HttpStore(Store):
         self.patience = Patience.take_from(options)
         self.reached = False
         self._routes: dict[str, Route] = {}  # by host
+        self._waits = PerProcess(Waits)
         self._query = "".join(url.partition("?")[1:])
         self._headers = {**self._credentials(url), **options.pop("headers", {})}
         if options:
@@ -84,7 +89,9 @@ class HttpStore(Store):
         host = urlsplit(address).netloc
         if host not in self._routes:
             self._routes[host] = Route.to(address, self._ca_bundle())
+        judge_waits_by(self._waits.get())
         while True:
+            count("requests")
             try:
                 response = (
                     self._routes[host]
@@ -100,6 +107,9 @@ class HttpStore(Store):
                         timeout=self.patience.timeout_seconds,
                     )
                 )
+            except OverdueError:
+                count("retries")
+                continue
             except _NETWORK_ERRORS as error:
                 # Only the kind is shown: the error's text may hold the signed URL.
                 cause = getattr(error, "reason", None) or error
@@ -193,36 +203,40 @@ class _HttpRange(Range):
     def fill(self, views: Sequence[memoryview]) -> None:
         self._deadline = time.monotonic() + self._store.patience.timeout_seconds
         for view in views:
-            while len(view):
+            start = self._offset
+            while (done := self._offset - start) < len(view):
                 self._retries.end_if_given_up()
                 try:
-                    data = self._receive(min(len(view), _PIECE))
+                    self._receive(view[done : done + _PIECE])
                 except _NETWORK_ERRORS as error:
                     self.close()
                     self._retries.pause(f"the response broke off ({type(error).__name__})")
-                    continue
-                view[: len(data)] = data
-                view = view[len(data) :]
-                self._offset += len(data)
 
-    def _receive(self, most: int) -> bytes:
+    def _receive(self, view: memoryview) -> None:
         response = self._response or self._connect()
         if time.monotonic() > self._deadline:
             raise TimeoutError
-        data = response.read1(min(self._unwanted, _PIECE) or most)
-        if not data and response.chunked:  # it ended in good order, or urllib3 would have raised
+        if self._unwanted:
+            view = memoryview(bytearray(min(self._unwanted, _PIECE)))
+        size, fault = receive(response, view, self._deadline)
+        self._note_progress(size)
+        if fault:
+            raise fault
+        if not size and response.chunked:  # it ended in good order, or urllib3 would have raised
             raise self._store.cut_off(self._path, self._end)
-        if not data:
+        if not size:
             raise http.client.IncompleteRead(b"")
-        self._since_check += len(data)
+
+    def _note_progress(self, size: int) -> None:
+        self._since_check += size
         if self._since_check >= _LEAST_PROGRESS:
             self._start_clock()
             if not self._unwanted:
                 self._retries.reset()
         if self._unwanted:
-            self._unwanted -= len(data)
-            return b""
-        return data
+            self._unwanted -= size
+        else:
+            self._offset += size
 
     def _start_clock(self) -> None:
         self._since_check = 0

@@ -8,6 +8,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from wds_tools.counting import count
 from wds_tools.errors import DataError, MissingFileError, StoreError, missing_extra
 from wds_tools.processes import PerProcess
 from wds_tools.storage.base import Guard, Range, Sink, Store, redact
@@ -69,6 +70,7 @@ class FsspecStore(Store):
             return int(system.size(name))
 
     def open_range(self, path: str, offset: int, size: int) -> Range:
+        count("requests")
         return _FsspecRange(self, path, offset, offset + size)
 
     @contextmanager

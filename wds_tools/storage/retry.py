@@ -9,6 +9,7 @@ from typing import Any
 
 import urllib3
 
+from wds_tools.counting import count
 from wds_tools.errors import StoreError
 from wds_tools.stopping import end_if_given_up, stop_event
 
@@ -65,6 +66,7 @@ class Retries:
         if not self._failures:
             self._since = time.monotonic()
         self._failures += 1
+        count("retries")
         waited = time.monotonic() - self._since
         limit = self._patience.retry_seconds
         if never_reached:

@@ -8,7 +8,7 @@ from wds_tools.format.index import Sample, Stored
 from wds_tools.format.manifest import Adoption
 from wds_tools.format.members import COLUMN_EXTENSIONS, parse_json
 from wds_tools.format.metadata import Columns, conform, plain
-from wds_tools.format.shard_writer import MAX_JSON_BYTES
+from wds_tools.format.sample_json import MAX_JSON_BYTES
 from wds_tools.format.tar_reader import Member
 from wds_tools.format.tensors import parse_type
 from wds_tools.format.timing import parse_time_rules, resolve_time, time_to_text

@@ -16,7 +16,8 @@ from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import is_own_key
 from wds_tools.format.metadata import Columns
-from wds_tools.format.shard_writer import BLOCK, MAX_JSON_BYTES, SampleJson, member_header
+from wds_tools.format.sample_json import MAX_JSON_BYTES, SampleJson, with_span
+from wds_tools.format.shard_writer import BLOCK, member_header
 from wds_tools.format.tar_reader import Stream
 from wds_tools.format.tensors import TensorType, build_header, parse_type
 from wds_tools.storage import Store
@@ -68,6 +69,7 @@ def _layout_of(tensors: tuple[tuple[str, str, int], ...]) -> tuple[list[str], li
 
 def _has_samples(stream: Stream, samples: Iterable[Sample], columns: Columns) -> bool:
     """With the end marker after them."""
+    sample_json = SampleJson(columns)
     first: Sample | None = None
     expected = b""  # the bytes up to the next tensor
     for sample in samples:
@@ -75,10 +77,10 @@ def _has_samples(stream: Stream, samples: Iterable[Sample], columns: Columns) ->
         absent, members = _layout_of(tuple([(name, each.type, each.size) for name, each in tensors.items()]))
         if not sample.start:
             first = sample
-            about = SampleJson(sample.clip, sample.time, sample.meta, columns, absent)
+            about = sample_json.of_clip(sample.clip, sample.time, sample.meta, absent)
         elif absent or first is None or (sample.clip, sample.time) != (first.clip, first.time):
             return False
-        text = about.of_span(sample.start, sample.stop)
+        text = with_span(about, sample.start, sample.stop)
         if stream.position + len(expected) != sample.offset or len(text) > MAX_JSON_BYTES:
             return False
         if not is_own_key(key, sample.start, sample.stop):

@@ -10,7 +10,7 @@ from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import split_key
 from wds_tools.format.members import parse_json
 from wds_tools.format.metadata import Columns, from_json, plain
-from wds_tools.format.shard_writer import MAX_JSON_BYTES
+from wds_tools.format.sample_json import MAX_JSON_BYTES
 from wds_tools.format.tar_reader import Member, Stream
 from wds_tools.format.tensors import read_header
 from wds_tools.format.timing import time_from_json, time_to_text

@@ -72,6 +72,8 @@ class RankShards:
     def admit(self, table: str, meta: Mapping[str, Any]) -> None:
         """Make room in the table's columns for `meta`, or refuse it and change nothing."""
         kin = family(table)
+        if kin in self._types and self._types[kin].holds(meta):
+            return
         types = ColumnTypes(self._types[kin].state() if kin in self._types else None)
         types.add(meta)
         if kin in self._stored_columns:
@@ -80,7 +82,7 @@ class RankShards:
         self._types[kin] = types
 
     def add(self, table: str, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip) -> None:
-        size = sum(tensor.bits.nbytes for tensor in clip.tensors.values()) + SAMPLE_OVERHEAD
+        size = clip.nbytes + SAMPLE_OVERHEAD
         if table in self._open and self._open[table].size + size > self._job.options["shard_size"]:
             # Otherwise a kill could lose the rows that this shard's clips refer to, and with them the shard.
             shared = [name for name in self._open if name.startswith(SHARED)] if self._resumes else []

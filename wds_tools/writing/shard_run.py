@@ -12,7 +12,7 @@ import xxhash
 from wds_tools.dataset.clips import clips_of, read_written_clip
 from wds_tools.format.clips import CheckedClip
 from wds_tools.format.files import StoredFile, staged_path
-from wds_tools.format.index import Sample, samples_from_arrow, samples_to_arrow
+from wds_tools.format.index import IndexRows, samples_from_arrow
 from wds_tools.format.keys import stem_of
 from wds_tools.format.metadata import Columns, conform, restore, widens
 from wds_tools.format.shard_writer import ShardWriter
@@ -29,7 +29,7 @@ class ShardRun:
         self._span = span
         self._sink = ExitStack()
         self._shards: list[StoredFile] = []
-        self._samples: list[Sample] = []
+        self._rows = IndexRows()
         self._metas: list[Mapping[str, Any]] = []  # of each clip, as it was given
         self._is_mixed = False
 
@@ -50,13 +50,15 @@ class ShardRun:
 
     def open(self, path: str) -> None:
         self._path = path
-        self._writer = ShardWriter(self._sink.enter_context(self._files.create(path)), self._columns)
+        sink = self._sink.enter_context(self._files.create(path))
+        self._writer = ShardWriter(sink, self._columns, self._rows, len(self._shards))
 
     def widen(self, columns: Columns) -> None:
         """Later clips get these columns. Earlier ones catch up once, in `up_to_date`."""
-        if columns != self._columns:
+        if columns is not self._columns and columns != self._columns:
             self._is_mixed |= bool(self._metas) and not widens(self._columns, columns)
-            self._columns = self._writer.columns = columns
+            self._columns = columns
+            self._writer.set_columns(columns)
 
     def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None = None) -> None:
         self._writer.add(stem, clip_id, meta, clip, span or self._span)
@@ -65,16 +67,13 @@ class ShardRun:
     def close(self) -> None:
         with self._sink:
             file = self._writer.finish(self._path)
-        for sample in self._writer.samples:
-            sample.shard = len(self._shards)
-        self._samples += self._writer.samples
         self._shards.append(file)
 
     def receipt(self) -> Receipt:
         if self._is_mixed:
-            for samples, meta in zip(clips_of(self._samples), self._metas, strict=True):
-                samples[0].meta = conform(meta, self._columns)
-        rows = samples_to_arrow(self._samples, self._columns)
+            given = iter(self._metas)
+            self._rows.metas = [old if old is None else conform(next(given), self._columns) for old in self._rows.metas]
+        rows = self._rows.to_arrow(self._columns)
         return Receipt(shards=self._shards, rows=rows, columns=self._columns, is_mixed=self._is_mixed)
 
 

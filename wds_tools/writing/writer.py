@@ -186,23 +186,26 @@ class DatasetWriter:
             raise ValueError("This DatasetWriter is closed.")
         check_table_name(table)
 
-        def check() -> tuple[CheckedClip, dict[str, Any]]:
-            plain(name)
-            clip = CheckedClip(Clip(tensors=tensors))
-            values = plain(dict(meta or {}))
-            if not family(table):
-                time = resolve_time(self._rules, {key: tensor.bits.shape for key, tensor in clip.tensors.items()})
-                if self._rules and not time:
-                    raise DataError(f"it lacks the main tensor, {self._rules[0].name}. Check time_axis")
-                clip = CheckedClip(Clip(tensors={**tensors, **clip.tensors}, time=time))
-                self._check_references(values)
-            check_member_sizes(clip, self._job.options["span"])
-            return clip, values
-
-        checked = attempt(f"Clip {name!r}", check)
+        checked = attempt(f"Clip {name!r}", self._check, table, name, tensors, meta)
         if isinstance(checked, DataError):
             raise checked
         return checked
+
+    def _check(
+        self, table: str, name: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None
+    ) -> tuple[CheckedClip, dict[str, Any]]:
+        plain(name)
+        clip = CheckedClip(Clip(tensors=tensors))
+        values = plain(dict(meta or {}))
+        is_clip = not family(table)
+        if is_clip and self._rules:
+            clip.set_time(resolve_time(self._rules, {key: tensor.shape for key, tensor in clip.tensors.items()}))
+            if not clip.time:
+                raise DataError(f"it lacks the main tensor, {self._rules[0].name}. Check time_axis")
+        if is_clip:
+            self._check_references(values)
+        check_member_sizes(clip, self._job.options["span"])
+        return clip, values
 
     def _check_references(self, meta: Mapping[str, Any]) -> None:
         """The numbers of other ranks are checked at the commit."""

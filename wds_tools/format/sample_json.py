@@ -1,0 +1,55 @@
+"""The JSON member of a sample."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from json.encoder import encode_basestring
+from typing import Any
+
+from wds_tools.errors import DataError
+from wds_tools.format.metadata import Columns, is_spelled_as_it_is, to_json
+from wds_tools.format.timing import time_from_json, time_to_text
+
+MAX_JSON_BYTES = 64 << 20
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":"))
+
+
+class SampleJson:
+    """For the samples of a table with these columns."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._needs_no_spelling = is_spelled_as_it_is(columns)
+
+    def of_clip(self, clip: str, time: str, meta: Mapping[str, Any], absent: list[str]) -> tuple[bytes, bytes]:
+        """What comes before and after the span, in which alone a clip's samples differ. `meta` has been conformed."""
+        meta_text, nonfinite = self._meta_text(meta)
+        after = f'"time":{_time_json(time)},"meta":{meta_text}'
+        if absent:
+            after += f',"absent":{_JSON.encode(absent)}'
+        if nonfinite:
+            after += f',"nonfinite":{_JSON.encode(nonfinite)}'
+        return encode_basestring(clip).encode(), after.encode()
+
+    def _meta_text(self, meta: Mapping[str, Any]) -> tuple[str, list[list[Any]]]:
+        if not self._columns:
+            return "{}", []
+        if self._needs_no_spelling and list(meta) == list(self._columns):
+            with suppress(ValueError):  # it has a NaN or an infinity
+                return _JSON.encode(meta), []
+        spelled, nonfinite = to_json(meta, self._columns)
+        return _JSON.encode(spelled), nonfinite
+
+
+def with_span(of_clip: tuple[bytes, bytes], start: int, stop: int) -> bytes:
+    return b'{"clip":%b,"start":%d,"stop":%d,%b}' % (of_clip[0], start, stop, of_clip[1])
+
+
+@lru_cache(256)
+def _time_json(index_text: str) -> str:
+    """The index spells a tensor's name in ASCII, and a sample in UTF-8."""
+    axes = time_from_json(json.loads(index_text))
+    if time_to_text(axes) != index_text:
+        raise DataError(f"{index_text[:80]} is not a list of time axes")
+    return _JSON.encode([each._asdict() for each in axes])
