@@ -16,8 +16,6 @@ import loaders
 import wds_tools
 
 folder = Path(sys.argv[1])
-Accelerator(cpu=True)
-rank, seen = dist.get_rank(), {}
 
 
 def clips_of(batches):
@@ -34,22 +32,25 @@ def on_either_side_of_an_append(numbers):
     dist.barrier()
     early = loaders.ShardDataset(folder / "d")
     dist.barrier()
-    if rank == 0:
+    if dist.get_rank() == 0:
         append(numbers)
     dist.barrier()
-    return early if rank % 2 else loaders.ShardDataset(folder / "d")
+    return early if dist.get_rank() % 2 else loaders.ShardDataset(folder / "d")
 
 
-seen["Loader"] = clips_of(loaders.Loader(on_either_side_of_an_append(range(8, 12))))
-for method, first in (("fork", 12), ("spawn", 16)):
-    dataset = on_either_side_of_an_append(range(first, first + 4))
-    seen[method] = clips_of(wds.WebLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=method))
+if __name__ == "__main__":
+    Accelerator(cpu=True)
+    rank, seen = dist.get_rank(), {}
+    seen["Loader"] = clips_of(loaders.Loader(on_either_side_of_an_append(range(8, 12))))
+    for method, first in (("fork", 12), ("spawn", 16)):
+        dataset = on_either_side_of_an_append(range(first, first + 4))
+        seen[method] = clips_of(wds.WebLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=method))
 
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-seen["mesh"] = clips_of(loaders.ShardDataset(folder / "d", group=mesh["dp"]))
-seen["group"] = clips_of(loaders.ShardDataset(folder / "d", group=mesh["dp"].get_group()))
-AcceleratorState().parallelism_config = ParallelismConfig(dp_shard_size=2, tp_size=2)  # only GPUs could run it
-seen["accelerate"] = clips_of(loaders.ShardDataset(folder / "d"))
-(folder / f"{rank}.json").write_text(json.dumps(seen))
-dist.barrier()
-dist.destroy_process_group()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    seen["mesh"] = clips_of(loaders.ShardDataset(folder / "d", group=mesh["dp"]))
+    seen["group"] = clips_of(loaders.ShardDataset(folder / "d", group=mesh["dp"].get_group()))
+    AcceleratorState().parallelism_config = ParallelismConfig(dp_shard_size=2, tp_size=2)  # only GPUs could run it
+    seen["accelerate"] = clips_of(loaders.ShardDataset(folder / "d"))
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+    dist.barrier()
+    dist.destroy_process_group()

@@ -27,9 +27,10 @@ class Sampler:
         if teller is None or teller.f_code.co_name != "_set_sampler_epoch":
             self._position.set_epoch(int(epoch))
         elif not self._has_own_epochs:
+            was_loaded = self._position.is_loaded
             self._follow(int(epoch))
             loop_frame = next(frames, None)
-            if loop_frame and loop_frame.f_code.co_name == "on_advance_start" and self._position.is_loaded:
+            if loop_frame and loop_frame.f_code.co_name == "on_advance_start" and was_loaded:
                 self._set_count(loop_frame.f_locals["self"])
 
     def _follow(self, number: int) -> None:
@@ -59,9 +60,11 @@ class Sampler:
         """Lightning ends every epoch at one count of batches. On other ranks, the count that it saved is not right."""
         usual = self._schedule.epoch_steps()
         start = self._schedule.settled(self._position.next_start())
-        if fit_loop.max_batches != usual or not fit_loop.restarting or not start.has_begun:
+        progress = fit_loop.epoch_loop.batch_progress
+        if fit_loop.max_batches != usual or not fit_loop.restarting or not (start.has_begun or progress.is_last_batch):
             return
-        counts = fit_loop.epoch_loop.batch_progress.current
-        shift = usual - self._schedule.steps_left(start) - counts.ready
+        steps_left = self._schedule.steps_left(start) if start.has_begun else 0  # of the epoch that was saved
+        counts = progress.current
+        shift = usual - steps_left - counts.ready
         for name in ("ready", "started", "processed", "completed"):
             setattr(counts, name, getattr(counts, name) + shift)
