@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from benchmarks.report import tables
 from benchmarks.servers import delayed, s3_client, s3_server
 from benchmarks.workloads import WORKLOADS, make_source
 
-CONDITIONS = ("write", "warm", "training", "cold", "s3", "s3+50ms")
+CONDITIONS = ("write", "warm", "training", "cold", "s3", "s3+50ms", "s3+tls")
 WARM_ONLY = ("ours-stock", "ceiling", "bare")
 ONE_WORKLOAD = {"litdata-windows": "blocks", "bare": "small"}
 Job = dict[str, Any]
@@ -78,12 +78,23 @@ def from_s3(jobs: list[Job], endpoint: str, conditions: list[str], rounds: int) 
         for condition in conditions:
             for job in remote * rounds:
                 traffic.take()
-                with started(job, endpoint if condition == "s3" else address) as child:
+                with started(job, address if condition == "s3+50ms" else endpoint) as child:
                     figures = child.ask("remote")
                 fetched = traffic.take()[0] / len(WORKLOADS[job["workload"]](Path(job["root"])))
                 yield job, condition, figures | ({"fetched": fetched} if fetched else {})
     for key in keys:
         client.delete_object(Bucket="bench", Key=key)
+
+
+@contextmanager
+def public_bucket(*, tls: bool) -> Iterator[str]:
+    """The endpoint of a server with the bucket `bench`. It is public for webdataset, which signs nothing."""
+    with s3_server(tls=tls) as endpoint:
+        client = s3_client(endpoint)
+        client.create_bucket(Bucket="bench")
+        public = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::bench/*"}
+        client.put_bucket_policy(Bucket="bench", Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]}))
+        yield endpoint
 
 
 def jobs_for(root: Path, readers: list[str]) -> list[Job]:
@@ -92,7 +103,7 @@ def jobs_for(root: Path, readers: list[str]) -> list[Job]:
     return [{"root": str(root), "workload": workload, "reader": reader} for reader in fitting]
 
 
-def run_workload(root: Path, options: argparse.Namespace, endpoint: str) -> Measured:
+def run_workload(root: Path, options: argparse.Namespace) -> Measured:
     workload, large = root.name, root.name in ("rows", "spans")
     jobs = jobs_for(root, options.readers)
     rounds = {condition: options.repeats * (condition in options.conditions) for condition in CONDITIONS}
@@ -101,8 +112,11 @@ def run_workload(root: Path, options: argparse.Namespace, endpoint: str) -> Meas
     for workers in (0, 2) if any(warm.values()) else ():
         yield from from_memory(jobs, workers, warm)
     yield from from_disk(jobs, rounds["cold"] * large)
-    if (large or workload == "small") and endpoint:
-        yield from from_s3(jobs, endpoint, [each for each in ("s3", "s3+50ms") if rounds[each]], options.repeats)
+    if large or workload == "small":
+        for tls, conditions in ((False, ["s3", "s3+50ms"]), (True, ["s3+tls"])):
+            if chosen := [each for each in conditions if rounds[each]]:
+                with public_bucket(tls=tls) as endpoint:
+                    yield from from_s3(jobs, endpoint, chosen, options.repeats)
 
 
 def main() -> None:
@@ -114,21 +128,14 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every measurement here")
     options, found = parser.parse_args(), {}
     with ExitStack() as stack:
-        top, endpoint = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory())), ""
-        if any(each.startswith("s3") for each in options.conditions):
-            if not shutil.which("minio"):
-                parser.error("the S3 conditions need minio on PATH; or pass --conditions warm training cold")
-            client = s3_client(endpoint := stack.enter_context(s3_server()))
-            client.create_bucket(Bucket="bench")
-            public = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::bench/*"}
-            client.put_bucket_policy(
-                Bucket="bench", Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
-            )
+        top = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if any(each.startswith("s3") for each in options.conditions) and not shutil.which("minio"):
+            parser.error("the S3 conditions need minio on PATH; or pass --conditions warm training cold")
         for workload in options.workloads:
             if not (root := top.resolve() / workload).exists():
                 make_source(WORKLOADS[workload](root), root)
                 os.sync()
-            for job, condition, figures in run_workload(root, options, endpoint):
+            for job, condition, figures in run_workload(root, options):
                 name = {key: job[key] for key in ("workload", "reader", "workers") if key in job}
                 name["condition"] = condition
                 print(json.dumps(name | figures), file=sys.stderr, flush=True)

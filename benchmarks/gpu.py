@@ -17,7 +17,9 @@ from benchmarks.readers import PEERS
 from benchmarks.workloads import WORKLOADS, make_source
 
 _LEAST_SHARE_OF_COPY = 0.7
-_MOST_MILLISECONDS = 1.0
+_MOST_MILLISECONDS = 0.3
+_LEAST_LEAD = 3
+_FASTEST = ["ours", "litdata", "litdata-windows", "spdl"]  # on the host. With all readers a run takes far longer
 
 
 def _medians(rounds: list[Figures]) -> Figures:
@@ -45,20 +47,22 @@ def _report(root: Path, options: argparse.Namespace) -> None:
         figures = best[job["reader"]] = found[workers]
         share = figures["rate"] / copy_rate
         print(f"| {job['reader']} | {workers} | {figures['rate']:,.0f} | {share:.0%} | {figures['blocked']:.2f} |")
+    if "ours" in best and (peers := [figures["rate"] for reader, figures in best.items() if reader in PEERS]):
+        print(f"\nOurs is {best['ours']['rate'] / max(peers):.1f}× the best peer. The target is {_LEAST_LEAD}×.")
     if root.name == "rows" and "ours" in best:
         is_fast = best["ours"]["rate"] >= _LEAST_SHARE_OF_COPY * copy_rate
         is_light = best["ours"]["blocked"] < _MOST_MILLISECONDS
         print(f"\n{_LEAST_SHARE_OF_COPY:.0%} of the bare copy: {'met' if is_fast else 'missed'}.")
-        print(f"Under {_MOST_MILLISECONDS:.0f} ms of the training thread: {'met' if is_light else 'missed'}.")
+        print(f"Under {_MOST_MILLISECONDS} ms of the training thread: {'met' if is_light else 'missed'}.")
 
 
 def main() -> None:
     readers = ["ours", "plain", *PEERS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=["rows"])
-    parser.add_argument("--readers", nargs="+", choices=readers, default=readers)
-    parser.add_argument("--workers", nargs="+", type=int, default=[0, 4, 8])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=["rows", "small", "blocks", "spans"])
+    parser.add_argument("--readers", nargs="+", choices=readers, default=_FASTEST)
+    parser.add_argument("--workers", nargs="+", type=int, default=[0, 8])
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--device", default="cuda", help="cpu only tries out the benchmark itself")
     parser.add_argument("--folder", type=Path, help="keep the data here, and use what is already there")
     options = parser.parse_args()

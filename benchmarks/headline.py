@@ -18,10 +18,11 @@ from statistics import median, quantiles
 
 from benchmarks import compare
 from benchmarks.children import Child, started
-from benchmarks.readers import PEERS
+from benchmarks.readers import PEERS, READERS
 from benchmarks.workloads import WORKLOADS, make_source
 
 HEADLINE = ("small", "blocks", "rows", "spans")
+OVER_TLS = "rows"
 WORKERS = (0, 2)
 PEERS_IN_FINAL = 3
 SIFTING_ROUNDS = 3  # after these, only the fastest peer goes on, and each reader with its better number of workers
@@ -100,6 +101,17 @@ def _race(root: Path, readers: list[str], rounds: int) -> list[Entrant]:
     return entrants
 
 
+def _over_tls(root: Path, readers: list[str]) -> str:
+    """MB/s, with each reader at its better number of workers."""
+    jobs = compare.jobs_for(root, [reader for reader in readers if READERS[reader].reads_stores])
+    list(compare.writing(jobs, rounds=0))
+    rates: dict[str, float] = {}
+    with compare.public_bucket(tls=True) as endpoint:
+        for job, _, figures in compare.from_s3(jobs, endpoint, ["s3+tls"], rounds=1):
+            rates[job["reader"]] = max(rates.get(job["reader"], 0), figures["rate"])
+    return ", ".join(f"{reader} {rate:,.0f} MB/s" for reader, rate in rates.items())
+
+
 def _ratio(ours: Entrant, other: Entrant) -> str:
     """The median over the rounds, and the range of their middle half."""
     low, middle, high = quantiles([one / two for one, two in zip(ours.rounds, other.rounds, strict=True)], n=4)
@@ -145,16 +157,19 @@ def main() -> None:
     if options.rounds < 2:
         parser.error("a spread needs two rounds or more")
     os.environ["GLIBC_TUNABLES"] = KEEP_FREED_MEMORY  # for the readers' processes
-    began, races = time.monotonic(), {}
+    began, races, over_tls = time.monotonic(), {}, "not measured. It needs the workload rows, and minio on PATH."
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder, workload)
             make_source(WORKLOADS[workload](root), root)
             races[workload] = _race(root, ["ours", "plain", *options.peers], options.rounds)
+            if workload == OVER_TLS and shutil.which("minio"):
+                over_tls = _over_tls(root, ["ours", *options.peers])
     if options.json:
         rounds = {name: {each.reader: each.finals for each in entrants} for name, entrants in races.items()}
         options.json.write_text(json.dumps(rounds))
     print(_tables(races))
+    print(f"\nA first epoch of {OVER_TLS} from MinIO over TLS: {over_tls}")
     print(f"\nThis took {(time.monotonic() - began) / 60:.1f} minutes.")
 
 

@@ -19,7 +19,7 @@ class Table(NamedTuple):
     unit: float = 1
 
 
-_REMOTE = ("s3", "s3+50ms")
+_REMOTE = ("s3", "s3+50ms", "s3+tls")
 _TABLES = [
     Table("MB/s from a warm page cache, each reader at its best number of workers", ("warm",), "rate", 0, True),
     Table("MB/s from a warm page cache", ("warm",), "rate", more_is_better=True, by_workers=True),

@@ -35,7 +35,7 @@ class Noted(NamedTuple):
 
 def _noting(phases: Phases, selection: Selection) -> Phases:
     batch = yield from phases
-    return Noted(batch, selection.filler.tolist().count(False))
+    return Noted(batch, len(selection.filler) - int(np.count_nonzero(selection.filler)))
 
 
 def read_pass(

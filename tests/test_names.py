@@ -8,7 +8,7 @@ import loaders
 import wds_tools
 
 COLUMNS = ["clip", "clip_", "key", "steps", "start", "stop", "caption", "prompt", "row", "__row__"]
-TENSORS = ["clip", "clip_", "start", "mask", "meta", "__key__", "__filler__", "__window__", "info_list"]
+TENSORS = ["clip", "clip_", "start", "mask", "meta", "__key__", "__filler__", "info_list"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_where_reaches_both_and_says_which_a_shared_name_means(dest):
 
 def test_windows_keeps_every_tensor(dest):
     batch = in_order(dest)[0]
-    names = ["clip__", "clip_", "start_", "mask_", "meta_", "__key___", "__filler___", "__window___", "info_list"]
+    names = ["clip__", "clip_", "start_", "mask_", "meta_", "__key___", "__filler___", "info_list"]
     assert [batch[name].item() for name in names] == list(range(len(TENSORS)))
     assert batch["clip"] == ["c0"] and batch["mask"].shape == (1, 4) and batch["meta"][0]["clip"] == "clip 0"
 
@@ -53,7 +53,7 @@ def test_windows_keeps_every_tensor(dest):
 def test_tensor_rows_keeps_a_users_prompt(dest):
     batch = in_order(dest, loaders.TensorRows())[0]
     (info,) = batch["info_list"]
-    assert (info["prompt"], info["prompt_"], batch["info_list_"].item()) == ("caption 0", "prompt 0", 8)
+    assert (info["prompt"], info["prompt_"], batch["info_list_"].item()) == ("caption 0", "prompt 0", 7)
 
 
 def test_a_users_recipe_loses_no_key_to_those_of_every_batch(dest):

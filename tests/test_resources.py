@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def slots_mapped():
-    return Path("/proc/self/maps").read_text().count("memfd:wds-tools")
+    return Path("/proc/self/maps").read_text().count("memfd:wds-tools ")
 
 
 @pytest.mark.parametrize("workers, persistent", [(0, False), (2, False), (2, True)])
@@ -147,14 +147,14 @@ def test_no_thread_of_ours_is_running_when_python_shuts_down(rows):
 def test_no_reading_thread_is_left_when_python_shuts_down_in_mid_pass(rows):
     script = (
         "import atexit, sys, threading\n"
-        "names = lambda: print({each.name for each in threading.enumerate() if 'wds-tools' in each.name})\n"
+        "names = lambda: print(sorted({t.name for t in threading.enumerate() if 'wds-tools' in t.name}))\n"
         "atexit.register(names)\n"
         "import loaders\n"
         "next(batches := iter(loaders.Loader(loaders.ShardDataset(sys.argv[1]))))\n"
         "names()\n"
     )
     output = subprocess.check_output([sys.executable, "-c", script, rows.dest], text=True, timeout=120)
-    assert output.splitlines() == ["{'wds-tools-read'}", "set()"]
+    assert output.splitlines() == ["['wds-tools-read', 'wds-tools-watch']", "[]"]
 
 
 def test_workers_keep_out_of_dev_shm_on_a_python_without_memfd_create(rows, monkeypatch):

@@ -36,10 +36,11 @@ def make_public(endpoint, bucket):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_read_s3_after_their_parent_has(stream, bucket, method):
+def test_workers_read_s3_after_their_parent_has(stream, endpoint, bucket, method):
     run("convert", stream.source, f"{bucket}/naïve name", "--val-clips", 1, "--workers", 2)
     run("validate", f"{bucket}/naïve name/", "--against", stream.source)
-    dataset = loaders.ShardDataset(f"{bucket}/naïve name", batch_size=2, shuffle=False)
+    options = {"endpoint_url": endpoint}  # a fork server keeps the environment of the test that started it
+    dataset = loaders.ShardDataset(f"{bucket}/naïve name", batch_size=2, shuffle=False, storage_options=options)
     busy = iter(dataset)
     next(busy)
     same_batches(

@@ -25,7 +25,7 @@ from wds_tools.units import counted, show_size
 from wds_tools.writing.summary import columns_text
 
 _ADVICE = {
-    "plan": "Raise batch_size, as a batch costs about as much to plan at any size, or num_workers if cores are idle.",
+    "plan": "Raise batch_size, as a larger batch costs less for each example, or num_workers if cores are idle.",
     "fetch": "Pass cache_dir on a fast local disk, or raise num_workers so that more reads are in flight.",
     "check": "Raise num_workers if cores are idle. verify=False removes this stage, and the protection with it.",
     "assemble": "Raise num_workers if cores are idle, or batch_size. Loader(device='cuda') pads and widens on the GPU.",

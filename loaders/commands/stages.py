@@ -2,22 +2,23 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from loaders.bursts import planned_steps
 from loaders.dataset import ShardDataset
 from loaders.delivery.device import Destination
 from loaders.delivery.jobs import make_job, run_here
 from loaders.order.cursor import Cursor
 from loaders.planning.copy_plan import CopyPlan
-from loaders.planning.planner import plan_batch
+from loaders.planning.planner import BatchPlan
 from loaders.reading.file_reader import DatasetReader
 from loaders.reading.kernel import Clocks, Kernel
 from loaders.reading.store_reader import Outputs
-from loaders.schedule import Schedule, Step
+from loaders.schedule import Schedule
 
 # Far from the epochs that were just read, so that these bytes are no more likely to be cached than any.
 _FIRST_EPOCH = 1000
@@ -40,12 +41,12 @@ class _TimedReader:
         self.seconds += time.perf_counter() - started
 
 
-def _steps(schedule: Schedule) -> Iterator[tuple[Callable[[int], Step], int]]:
+def _planned(schedule: Schedule, as_parcel: bool) -> Iterator[BatchPlan]:
     for epoch in itertools.count(_FIRST_EPOCH):
         cursor = schedule.settled(Cursor(epoch))
         step_at = schedule.steps_after(cursor, schedule.rank())
-        for number in range(schedule.steps_left(cursor)):
-            yield step_at, number
+        for _, plan in planned_steps(step_at, range(schedule.steps_left(cursor)), as_parcel):
+            yield plan
 
 
 def _send(batch: Any, destination: Destination) -> None:
@@ -66,9 +67,10 @@ def stage_seconds(dataset: ShardDataset, device: torch.device | None, seconds: f
     planning = making = sending = 0.0
     batches = 0
     deadline = time.perf_counter() + seconds
-    for step_at, number in _steps(schedule):
+    plans = _planned(schedule, as_parcel)
+    while True:
         started = time.perf_counter()
-        plan = plan_batch(step_at(number).recipe_plan(), stored_bytes_only=as_parcel)
+        plan = next(plans)
         planned = time.perf_counter()
         batch = run_here(make_job(plan, reader, pool, threads=1, as_parcel=as_parcel))
         made = time.perf_counter()

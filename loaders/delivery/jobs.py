@@ -48,7 +48,7 @@ class Reading:
     def _run(self, number: int, outputs: Outputs) -> None:
         part = self._parts_left[number]
         self._reader.run(part, outputs)
-        count("bytes_read", sum(part.reads[:, SIZE].tolist()))
+        count("bytes_read", int(part.reads[:, SIZE].sum()))
         del self._parts_left[number]
 
     def awaited_shards(self) -> list[str]:

@@ -66,7 +66,6 @@ class _Pending:
     def __init__(self, job: Job, number: int, threads: ReadingThreads) -> None:
         self.size = job.size
         self.reading = job.reading
-        self.requests = len(job.reading or ())
         self._phases = job.phases
         self._on_error = job.on_error
         self._number = number
@@ -156,13 +155,12 @@ class _Window:
         self._limits = limits
         self._threads = threads
         self._size = 0
-        self._requests = 0
         self._watch = StallWatch()
         threads.add_watch(self._watch.watch_until)
 
     def fill(self, batches: int) -> None:
         limits = self._limits
-        while len(self.pending) < batches and self._size < limits.size and self._requests < limits.requests:
+        while len(self.pending) < batches and self._size < limits.size and self._requests() < limits.requests:
             numbered = next(self._jobs, None)
             if numbered is None:
                 return
@@ -170,24 +168,27 @@ class _Window:
             pending = _Pending(job, number, self._threads)
             self.pending.append(pending)
             self._size += pending.size
-            self._requests += pending.requests
 
-    def pop_oldest(self, is_wanted: Callable[[], bool] | None) -> _Pending:
-        """Once it is done."""
+    def _requests(self) -> int:
+        """Those that have not ended."""
+        return sum([len(pending.reading or ()) for pending in self.pending])
+
+    def pop_oldest(self, batches: int, is_wanted: Callable[[], bool] | None) -> _Pending:
+        """Once it is done. Meanwhile later ones start as requests end, so that one slow request holds none up."""
+        if not self.pending[0].is_done():
+            self._wait_for(self.pending[0], batches, is_wanted)
         oldest = self.pending.popleft()
-        if not oldest.is_done():
-            self._wait_for(oldest, is_wanted)
         self._size -= oldest.size
-        self._requests -= oldest.requests
         return oldest
 
-    def _wait_for(self, pending: _Pending, is_wanted: Callable[[], bool] | None) -> None:
+    def _wait_for(self, pending: _Pending, batches: int, is_wanted: Callable[[], bool] | None) -> None:
         seconds = _LOOK_UP_SECONDS if is_wanted else None
         self._watch.awaited = pending.reading, time.monotonic()
         while not pending.is_done():
             if is_wanted and not is_wanted():
                 raise PassAbandonedError
             self._threads.wait_until(pending.is_done, works=self._limits.caller_works, seconds=seconds)
+            self.fill(batches)
         self._watch.awaited = None
 
 
@@ -208,7 +209,7 @@ def read_ahead(
             window.fill(width)
             if not window.pending:
                 return
-            oldest = window.pop_oldest(is_wanted)
+            oldest = window.pop_oldest(width, is_wanted)
             window.fill(next_width - 1)  # the last place waits for the next call, when the user has let go of a batch
             yield oldest.take()  # no name holds the batch here, so its memory is free as soon as the user lets go
     finally:

@@ -6,10 +6,12 @@ through each block in a new order too. A rank takes whole lanes.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from loaders.order.ahead import BatchesAhead
 from loaders.order.base import Steps
 from loaders.order.codes import in_pieces
 from loaders.order.dealing import Dealing, Share
@@ -19,7 +21,6 @@ from loaders.order.lanes import Lanes
 # A rank is in the middle of at most this many blocks' worth of examples, which bounds its memory. With fewer lanes,
 # each mixes several blocks. With more, each goes through its block a slice at a time.
 OPEN_BLOCKS = 64
-_PLACES_AHEAD = 4096
 
 
 class _Line(NamedTuple):
@@ -44,7 +45,7 @@ class BlockSteps(Steps):
         self._step_size = batch_size * dealing.world_size
         self._slices = math.ceil(lanes.count / open_blocks)
         self._lines: dict[int, _Line] = {}
-        self._ahead: dict[tuple[int, int, int], np.ndarray] = {}  # by epoch, progress and rank
+        self._ahead = BatchesAhead(lanes.examples, self._step_size)
 
     def left(self, consumed: int) -> int:
         return self._dealing.steps_for(self._lanes.examples - consumed, self._step_size)
@@ -57,7 +58,7 @@ class BlockSteps(Steps):
 
     def share(self, epoch: int, consumed: int, rank: int) -> Share:
         count = self._lanes.examples
-        if consumed + self._step_size <= count:
+        if self._ahead.is_full(consumed):
             return Share(self._full_batch(epoch, consumed, rank), np.zeros(self._batch_size, bool))
 
         places = self._places(consumed, rank)
@@ -70,16 +71,11 @@ class BlockSteps(Steps):
         return Share(self._arranged(np.resize(own, size), epoch), filler)
 
     def _full_batch(self, epoch: int, consumed: int, rank: int) -> np.ndarray:
-        """The rank's next full batches are worked out too, as that costs little more."""
-        places = self._ahead.get((epoch, consumed, rank))
-        if places is not None:
-            return places
-        full_steps = range(consumed, self._lanes.examples - self._step_size + 1, self._step_size)
-        starts = full_steps[: max(_PLACES_AHEAD // self._batch_size, 1)]
-        unarranged = self._places(consumed, rank) + (np.array(starts) - consumed)[:, None]
-        batches = self._arranged(unarranged.ravel(), epoch).reshape(len(starts), -1)
-        self._ahead = {(epoch, start, rank): batch for start, batch in zip(starts, batches, strict=True)}
-        return batches[0]
+        places = self._ahead.known(epoch, consumed, rank)
+        if places is None:
+            arranged = partial(self._arranged, epoch=epoch)
+            places = self._ahead.work_out(epoch, consumed, rank, self._places(consumed, rank), arranged)
+        return places
 
     def _places(self, start: int, rank: int) -> np.ndarray:
         """A rank's share of the step that begins at `start`.

@@ -22,9 +22,12 @@ def key_of(*parts: int | str) -> int:
 def scramble(values: np.ndarray, key: int | np.ndarray) -> np.ndarray:
     """SplitMix64's output function, on uint64."""
     mixed = values * _GOLDEN_RATIO + _U64(key)
-    mixed = (mixed ^ (mixed >> _U64(30))) * _FIRST_MULTIPLIER
-    mixed = (mixed ^ (mixed >> _U64(27))) * _SECOND_MULTIPLIER
-    return mixed ^ (mixed >> _U64(31))
+    mixed ^= mixed >> _U64(30)
+    mixed *= _FIRST_MULTIPLIER
+    mixed ^= mixed >> _U64(27)
+    mixed *= _SECOND_MULTIPLIER
+    mixed ^= mixed >> _U64(31)
+    return mixed
 
 
 def shuffled(count: int, key: int, start: int, stop: int) -> np.ndarray:

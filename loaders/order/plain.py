@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from loaders.order.ahead import BatchesAhead
 from loaders.order.arranging import Shuffle
 from loaders.order.base import Steps
 from loaders.order.codes import in_pieces
@@ -24,6 +26,20 @@ class PlainSteps(Steps):
     def _step_size(self) -> int:
         return self.batch_size * self.dealing.world_size
 
+    @cached_property
+    def _ahead(self) -> BatchesAhead:
+        return BatchesAhead(self.count, self._step_size)
+
+    def _full_batch(self, epoch: int, consumed: int, rank: int) -> np.ndarray:
+        def arranged(places: np.ndarray) -> np.ndarray:
+            return self.shuffle.at(self.count, places, "examples", epoch)
+
+        places = self._ahead.known(epoch, consumed, rank)
+        if places is None:
+            own = consumed + rank * self.batch_size + np.arange(self.batch_size)
+            places = self._ahead.work_out(epoch, consumed, rank, own, arranged)
+        return places
+
     def left(self, consumed: int) -> int:
         return self.dealing.steps_for(self.count - consumed, self._step_size)
 
@@ -31,6 +47,9 @@ class PlainSteps(Steps):
         return min(consumed + steps * self._step_size, self.count)
 
     def share(self, epoch: int, consumed: int, rank: int) -> Share:
+        if self._ahead.is_full(consumed):
+            return Share(self._full_batch(epoch, consumed, rank), np.zeros(self.batch_size, bool))
+
         def arranged(part: range) -> np.ndarray:
             return self.shuffle.run(self.count, part, "examples", epoch)
 

@@ -68,7 +68,7 @@ def _shapes_and_strides(field: Field, samples: np.ndarray, dtype: Dtype, axes: i
         else:
             strides = strides_of(shape, dtype.width)[1:]
         by_type.append(shape + strides)
-    table = np.array(by_type)[type_of]
+    table = np.array(by_type).take(type_of, axis=0)
     return table[:, :axes], table[:, axes:]
 
 
@@ -81,7 +81,7 @@ def _copies(
     copies[:, column.TARGET] = targets.offsets[examples]
     copies[:, column.EXTENTS] = extents
     copies[:, column.SOURCE_STRIDES] = source_strides
-    copies[:, column.TARGET_STRIDES] = targets.strides[examples]
+    copies[:, column.TARGET_STRIDES] = targets.strides.take(examples, axis=0)
     return copies
 
 
@@ -90,7 +90,7 @@ def whole_copies(
 ) -> np.ndarray:
     """A copy for each of `examples`, from the start of its sample."""
     _, source_strides = _shapes_and_strides(field, samples, dtype, kept.shape[1])
-    return _copies(targets, dtype, examples, kept[examples], source_strides)
+    return _copies(targets, dtype, examples, kept.take(examples, axis=0), source_strides)
 
 
 def window_copies(

@@ -135,7 +135,7 @@ def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | 
     if None in types or len({(each.dtype, len(each.shape)) for each in types}) > 1:
         raise UnevenError
     model = types[0]
-    own = np.array([each.shape or (1,) for each in types])[type_of]
+    own = np.array([each.shape or (1,) for each in types]).take(type_of, axis=0)
     if windows is not None:
         own[np.arange(len(own)), windows.axis] = windows.lengths(field.step)
     if not own.all():
@@ -143,7 +143,7 @@ def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | 
 
     longest = np.maximum.reduceat(own, bounds.firsts)
     padded_axes = _padded_axes(field, model)
-    differs = (own != longest[bounds.batch_of]).any(axis=0)
+    differs = (own != longest.repeat(bounds.sizes, axis=0)).any(axis=0)
     if any(axis not in padded_axes for axis in np.flatnonzero(differs).tolist()):
         raise UnevenError
     for axis, size in padded_axes.items():
@@ -151,7 +151,7 @@ def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | 
             longest[:, axis] = size
 
     shapes = list(map(tuple, longest[:, : len(model.shape)].tolist()))
-    room = longest[bounds.batch_of]
+    room = longest.repeat(bounds.sizes, axis=0)
     return Stacking(model.dtype, shapes, room, np.minimum(own, room))
 
 

@@ -1,6 +1,8 @@
 """Collecting the reads, copies and fills of all fields, and cutting them into a CopyPlan for each batch."""
 
+from collections import defaultdict
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,7 +10,15 @@ from loaders.planning import copy_plan as column
 from loaders.planning.bounds import Bounds
 from loaders.planning.copy_plan import NO_BLOCKS, NO_READS, CopyPlan, StoredField, join_blocks
 from loaders.planning.field import Field
-from wds_tools.dataset.table import distinct
+from wds_tools.dataset.table import distinct_numbers
+
+
+class _Copies(NamedTuple):
+    """Arrays with a value for each copy."""
+
+    batches: np.ndarray
+    samples: np.ndarray
+    rows: np.ndarray
 
 
 class PlanTables:
@@ -16,10 +26,7 @@ class PlanTables:
 
     def __init__(self) -> None:
         self._shards: dict[str, int] = {}
-        self._fields: list[StoredField] = []
-        self._copies: list[np.ndarray] = []
-        self._reads = [NO_READS]
-        self._batches_of_reads = [np.empty(0, np.int64)]
+        self._copies: dict[StoredField, list[_Copies]] = defaultdict(list)
         self._fills: list[np.ndarray] = []
         self._batches_of_fills: list[np.ndarray] = []
 
@@ -28,54 +35,60 @@ class PlanTables:
         self._batches_of_fills.append(batches)
 
     def add_copies(self, field: Field, samples: np.ndarray, copies: np.ndarray, batches: np.ndarray) -> None:
-        """`copies` has a row for each of `samples`. A sample that comes several times in a batch is read once."""
-        if not len(samples):
-            return
+        """`copies` has a row for each of `samples`."""
+        if len(samples):
+            self._copies[StoredField(field.table, field.tensor)].append(_Copies(batches, samples, copies))
+
+    def _reads_of(self, field: StoredField, parts: list[_Copies]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The batch of each read, the reads, and their copies. A batch reads a tensor once, whoever wants it."""
         table = field.table
-        wanted = batches * len(table.start) + samples
-        first_copies = np.arange(len(samples))
-        copy_counts: np.ndarray | int = 1
-        if len(set(wanted.tolist())) < len(samples):
-            lined_up = wanted.argsort(kind="stable")
-            _, first_copies, copy_counts = np.unique(wanted[lined_up], return_index=True, return_counts=True)
-            copies = copies[lined_up]
-            samples = samples[lined_up[first_copies]]
-            batches = batches[lined_up[first_copies]]
+        wanted = np.concatenate([part.batches * len(table.start) + part.samples for part in parts])
+        lined_up = wanted.argsort()
+        wanted = wanted[lined_up]
+        edges = np.concatenate([[True], wanted[1:] != wanted[:-1], [True]]).nonzero()[0]
+        batches, samples = np.divmod(wanted[edges[:-1]], len(table.start))
 
         stored = table.stored(field.tensor)
-        shards, shard_of = distinct(table.shard[samples].tolist())
+        shards, shard_of = distinct_numbers(table.shard[samples])
         numbers = [self._shards.setdefault(table.info.shards[shard].path, len(self._shards)) for shard in shards]
         reads = np.empty((len(samples), column.READ_COLUMNS), np.int64)
         reads[:, column.SHARD] = np.array(numbers)[shard_of]
         reads[:, column.OFFSET] = stored.offset[samples]
         reads[:, column.SIZE] = stored.size[samples]
         reads[:, column.CHECKSUM] = stored.checksum[samples]
-        reads[:, column.FIRST_COPY] = first_copies + sum(map(len, self._copies))
-        reads[:, column.COPY_COUNT] = copy_counts
-        reads[:, column.FIELD] = len(self._fields)
+        reads[:, column.FIRST_COPY] = edges[:-1]
+        reads[:, column.COPY_COUNT] = edges[1:] - edges[:-1]
         reads[:, column.SAMPLE] = samples
-
-        self._fields.append(StoredField(table, field.tensor))
-        self._reads.append(reads)
-        self._batches_of_reads.append(batches)
-        self._copies.append(copies)
+        return batches, reads, join_blocks([part.rows for part in parts]).take(lined_up, axis=0)
 
     def copy_plans(self, bounds: Bounds) -> list[CopyPlan]:
         """They share one table of copies, as a read says which rows of it are its own."""
-        reads = np.concatenate(self._reads)
-        copies = join_blocks(self._copies)
+        batches_by_field = [np.empty(0, np.int64)]
+        reads_by_field = [NO_READS]
+        copies_by_field: list[np.ndarray] = []
+        for number, (field, parts) in enumerate(self._copies.items()):
+            batches, reads, copies = self._reads_of(field, parts)
+            reads[:, column.FIELD] = number
+            reads[:, column.FIRST_COPY] += sum(map(len, copies_by_field))
+            batches_by_field.append(batches)
+            reads_by_field.append(reads)
+            copies_by_field.append(copies)
+
+        fields = list(self._copies)
+        reads = np.concatenate(reads_by_field)
+        copies = join_blocks(copies_by_field)
         fills = join_blocks(self._fills)
         if bounds.count == 1:
-            return [CopyPlan(list(self._shards), self._fields, reads, copies, fills)]
+            return [CopyPlan(list(self._shards), fields, reads, copies, fills)]
 
-        batches = np.concatenate(self._batches_of_reads)
+        batches = np.concatenate(batches_by_field)
         shards_of_each = self._number_shards_by_batch(reads, batches, bounds)
         reads_of_each = _cut(reads, batches, bounds)
         fills_of_each = [NO_BLOCKS] * bounds.count
         if self._fills:
             fills_of_each = _cut(fills, np.concatenate(self._batches_of_fills), bounds)
         return [
-            CopyPlan(shards, self._fields, own_reads, copies, own_fills)
+            CopyPlan(shards, fields, own_reads, copies, own_fills)
             for shards, own_reads, own_fills in zip(shards_of_each, reads_of_each, fills_of_each, strict=True)
         ]
 
@@ -93,5 +106,5 @@ class PlanTables:
 def _cut(rows: np.ndarray, batches: np.ndarray, bounds: Bounds) -> list[np.ndarray]:
     """The rows of each batch."""
     by_batch = batches.argsort(kind="stable")
-    rows = rows[by_batch]
+    rows = rows.take(by_batch, axis=0)
     return [rows[first:end] for first, end in pairwise(bounds.edges_in(batches[by_batch]))]

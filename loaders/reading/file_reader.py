@@ -70,6 +70,7 @@ class FileReader:
             try:
                 files = [shards.open(path) for path in plan.shards]
             except OSError:
+                shards.close_all_but(0)  # the trainer may have left no descriptor for the second try
                 self.second_try.run(plan, outputs)
                 return
             outcome = self.kernel.run(plan, [file.fd for file in files], outputs, self.verify)

@@ -53,18 +53,18 @@ class OpenShards:
         file = self._files.pop(key, None)
         if file is None:
             self._most = allowance()
-            self._close_all_but(self._most - 1)
+            self.close_all_but(self._most - 1)
             file = OpenFile(self._name_of(shard))
         self._files[key] = file
         if len(self._files) > self._most:  # another thread has taken the same room
-            self._close_all_but(self._most)
+            self.close_all_but(self._most)
         return file
 
     def forget(self, shard: str) -> None:
         """The next read opens the shard again, and so finds a file that has been put in its place."""
         self._files.pop((id(self), shard), None)
 
-    def _close_all_but(self, most: int) -> None:
+    def close_all_but(self, most: int) -> None:
         with suppress(KeyError):  # another thread has emptied it
             while len(self._files) > most:
                 self._files.popitem(last=False)

@@ -35,6 +35,13 @@ def distinct(values: list[T]) -> tuple[list[T], np.ndarray]:
     return found, np.fromiter(map(places.__getitem__, values), np.intp, len(values))
 
 
+def distinct_numbers(values: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """`distinct` for an array, with no step for each value if all are equal."""
+    if len(values) > _FEW_ROWS and values.min() == values.max():
+        return [values.item(0)], np.zeros(len(values), np.intp)
+    return distinct(values.tolist())
+
+
 def _pace(tensor: str, letter: str, time: dict[str, TimeAxis]) -> int:
     return getattr(time[tensor], letter) if tensor in time else 1
 
@@ -69,7 +76,7 @@ class Coded:
         if len(samples) > _MANY_ROWS:
             encoded = pa.array(self.codes[samples]).dictionary_encode()
             return list(map(self.value, encoded.dictionary.to_pylist())), numbers(encoded.indices)
-        codes, code_of = distinct(self.codes[samples].tolist())
+        codes, code_of = distinct_numbers(self.codes[samples])
         return [self.value(code) for code in codes], code_of
 
     def each(self, function: Callable[[Any], Any], samples: np.ndarray) -> np.ndarray:
@@ -234,6 +241,8 @@ class Table:
     def has(self, tensor: str, rows: Rows) -> list[bool | None]:
         """True where a clip has the tensor, False where its source only declared it, and None otherwise."""
         types = self.stored(tensor).types
+        if types.count == 1 and types.text(0) not in ("", ABSENT):
+            return [True] * len(rows)
         codes = types.codes[self.holder(tensor).first[rows]].tolist()
         answers = {code: types.text(code) != ABSENT if types.text(code) else None for code in set(codes)}
         return list(map(answers.__getitem__, codes))
