@@ -1,11 +1,10 @@
 """Bytes in motion: batches from a wds-tools dataset, in one order on any number of ranks and workers."""
 
-from loaders import flow
+from loaders import flow, parts
 from loaders.dataset import ShardDataset
 from loaders.loader import Loader, to_device
 from loaders.mix import Mix
 from loaders.planning.field import Built, Field
-from loaders.recipes import parts
 from loaders.recipes.audio_text import AudioText
 from loaders.recipes.base import Examples
 from loaders.recipes.collated import Collated

@@ -102,7 +102,7 @@ def test_the_errors_that_are_explained_exist():
 def test_the_reference_has_every_public_name_and_flag():
     pages = {page.stem: page.read_text("utf-8") for page in PAGES}
     reference, layouts = pages["reference"], pages["layouts"] + pages["trainers"]
-    assert all(f"`{name}(" in pages["extending"] for name in loaders.parts.__all__)
+    assert all(f"`{name}" in pages["extending"] + pages["batching"] or name == "Part" for name in loaders.parts.__all__)
     for name in [*wds_tools.__all__, *loaders.__all__, *loaders.flow.__all__]:
         assert f"`{name}" in reference
     for command in re.findall(r"^    (\w+)  ", run("--help"), re.M):

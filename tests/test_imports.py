@@ -24,7 +24,7 @@ def imported_by(path):
         ("wds_tools/format/*.py", ("wds_tools.converting", "wds_tools.sources", "wds_tools.validating"), ()),
         ("loaders/order/*.py", ("torch", "wds_tools", "os", "random"), ()),
         ("loaders/planning/*.py", ("wds_tools.storage", "os"), ()),
-        ("loaders/recipes/*.py", ("loaders.reading", "wds_tools.storage"), ()),
+        ("loaders/recipes/**/*.py", ("loaders.reading", "wds_tools.storage"), ()),
     ],
 )
 def test_imports_run_one_way(files, forbidden, exempt):
@@ -39,7 +39,7 @@ FOLDERS = ["order", "planning", "reading", "recipes", "delivery", "examples"]
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_of_loaders_imports_only_those_below_it(folder):
-    imported = {name for path in REPOSITORY.glob(f"loaders/{folder}/*.py") for name in imported_by(path)}
+    imported = {name for path in REPOSITORY.glob(f"loaders/{folder}/**/*.py") for name in imported_by(path)}
     used = {name.split(".")[1] for name in imported if name.startswith("loaders.")}
     assert folder in used and used <= {"compat", "ranks", "sharing", *FOLDERS[: FOLDERS.index(folder) + 1]}
 

@@ -32,7 +32,7 @@ def test_shapes_are_counted_for_whole_clips_and_a_key_gives_one_sample(tmp_path)
     assert (train["clips"], train["samples"], train["steps"]) == (3, 7, {"6": 2, "9": 1})
     sample = json.loads(run("inspect", dest, train["first_key"].replace("000000-000004", "000004-000006"), "--json"))
     assert sample["tensors"]["video"]["shape"] == [2, 2, 3] and sample["meta"]["camera"] == "0"
-    assert "span 0-4" in run("inspect", dest, "set.1/take 1") and "no key" in run("inspect", dest, "typo", status=2)
+    assert "span 0-9" in run("inspect", dest, "set.1/take 1") and "no key" in run("inspect", dest, "typo", status=2)
 
 
 def test_the_bytes_saved_by_sharing(tmp_path):

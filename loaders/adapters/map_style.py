@@ -36,6 +36,11 @@ def _without_batch_axis(value: Any) -> Any:
     return [_without_batch_axis(each) for each in value] if is_nesting else value[0]
 
 
+def _is_meta(name: str, value: Any) -> bool:
+    """The clip's own, or a partner's."""
+    return name == "meta" or (name.endswith(".meta") and isinstance(value, dict))
+
+
 def _item(plan: dict[str, Any], batch: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A list has an item for each example, except in a Built value, where it may be part of the nesting."""
     item = {}
@@ -48,7 +53,7 @@ def _item(plan: dict[str, Any], batch: dict[str, Any], recipe: Recipe) -> dict[s
         else:
             item[name] = _without_batch_axis(value)
     # Metadata differs from clip to clip in ways that torch cannot collate.
-    return {name: value for name, value in item.items() if name != "meta" and value is not None}
+    return {name: value for name, value in item.items() if not _is_meta(name, value) and value is not None}
 
 
 class _ByNumber(Dataset[dict[str, Any]]):

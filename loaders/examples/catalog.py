@@ -27,7 +27,6 @@ from loaders.recipes.base import Examples, Index, Plan, with_batch_keys
 from loaders.recipes.packing import packed_plan
 from loaders.recipes.recipe import Recipe, completed
 from wds_tools.dataset.opened import Dataset
-from wds_tools.dataset.where import select_clips
 from wds_tools.format.keys import make_key, stem_of
 from wds_tools.units import counted
 
@@ -39,12 +38,12 @@ class Catalog:
         self.settings = settings
         self.recipe = completed(settings.recipe)
         self.revision = dataset.revision
-        self.index = Index(dataset, settings.split)
+        self.index = Index(dataset, settings.split, settings.where)
         self._written_splits = dataset.manifest.sources_of(settings.split)
         self._groupings: dict[tuple[Batching, int], Grouping] = {}
         self._orders: dict[tuple[Batching, int], Order] = {}
 
-        clips = select_clips(self.index.table, settings.where)
+        clips = self.index.selected
         if settings.where:  # Arrow would keep what filtering took, which may be 100s of MB
             pa.default_memory_pool().release_unused()
         self.examples = self.recipe.examples(self.index, clips) if len(clips) else Examples(clips)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaders.examples.catalog import REPEAT_MARK, Catalog
-from loaders.recipes.base import Examples
+from loaders.recipes.base import Examples, LeftOutWarning
 from loaders.recipes.recipe import Recipe, completed
 from wds_tools.dataset.table import Table
 from wds_tools.format.keys import split_key, stem_of
@@ -70,7 +71,9 @@ def _find(catalog: Catalog, recipe: Recipe, wanted: str, row: int | None) -> tup
     rows = np.array([_row_with_key(table, wanted) if is_key else row])
     key, copy = _without_copy(catalog, wanted) if is_key else (wanted, 0)
 
-    candidates = recipe.examples(catalog.index, rows)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LeftOutWarning)  # planning refuses such a clip
+        candidates = recipe.examples(catalog.index, rows)
     keys = catalog.keys(candidates)
     if key in keys:
         return candidates.take(np.array([keys.index(key)])), copy

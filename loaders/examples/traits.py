@@ -13,8 +13,8 @@ from loaders.order.codes import CHUNK, joint_codes, narrowed
 from loaders.order.cursor import Batching
 from loaders.order.weighted import MAX_TOTAL
 from loaders.recipes.base import Examples, Index
-from loaders.recipes.parts import NUMBER_TYPES
 from loaders.recipes.recipe import Recipe
+from loaders.recipes.toolkit import NUMBER_TYPES
 from wds_tools.units import some
 
 

@@ -1,5 +1,6 @@
 """The random values that a recipe draws for its examples. Released runs rely on them: never change them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -30,7 +31,17 @@ class Draws:
         self._repeat = repeat
         self._identities: np.ndarray | None = None
         self._given = given
+        self._prefix = ""
         self.unused = set(given)
+
+    def within(self, name: str) -> "Draws":
+        """Other draws for the same examples, whose names `fetch` takes as `name.DRAW`."""
+        inner = copy.copy(self)
+        inner.set_prefix(f"{self._prefix}{name}.")
+        return inner
+
+    def set_prefix(self, prefix: str) -> None:
+        self._prefix = prefix
 
     def _identify(self) -> np.ndarray:
         """A number for each example, whatever batch it is in."""
@@ -44,7 +55,7 @@ class Draws:
         """Floats in [0, 1)."""
         if self._identities is None:
             self._identities = self._identify()
-        bits = scramble(self._identities, key_of("draw", self._seed, self._epoch, name))
+        bits = scramble(self._identities, key_of("draw", self._seed, self._epoch, self._prefix + name))
         return (bits >> np.uint64(11)) * 2.0**-53
 
     def below(self, name: str, counts: Any) -> np.ndarray:
@@ -53,8 +64,8 @@ class Draws:
 
     def given(self, name: str) -> Any:
         """What the caller of `fetch` chose for `name`, or None."""
-        self.unused.discard(name)
-        return self._given.get(name)
+        self.unused.discard(self._prefix + name)
+        return self._given.get(self._prefix + name)
 
     def given_each(self, name: str) -> list[Any] | None:
         """`given`, with a value for each example. The caller may have chosen one for all, or a list."""

@@ -11,7 +11,7 @@ from loaders.planning.bounds import Bounds
 from loaders.planning.copy_plan import new_blocks
 from loaders.planning.field import Field
 from loaders.planning.stacking import Shape
-from loaders.planning.windows import Windows, cut_into_pieces
+from loaders.planning.windows import Stretches, cut_into_pieces
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, FortranType
 
@@ -30,6 +30,23 @@ class Targets:
 class Fills(NamedTuple):
     examples: np.ndarray  # for each row, the example that it is for
     rows: np.ndarray
+
+
+class Copies(NamedTuple):
+    examples: np.ndarray  # for each row, the example that it is for
+    samples: np.ndarray  # and the sample that it reads
+    rows: np.ndarray
+
+
+class Sources(NamedTuple):
+    """How a tensor lies in each of some samples."""
+
+    widths: np.ndarray  # of a value, in bytes
+    shapes: np.ndarray
+    strides: np.ndarray
+
+
+NO_COPIES = Copies(np.empty(0, np.int64), np.empty(0, np.int64), column.NO_BLOCKS)
 
 
 @lru_cache(4096)
@@ -51,82 +68,85 @@ def lay_out(output: int, room: np.ndarray, width: int, bounds: Bounds) -> Target
     return Targets(output, width, offsets - offsets[bounds.firsts][bounds.batch_of], strides, sizes)
 
 
-def _damaged_index(field: Field) -> DataError:
+def damaged_index(field: Field) -> DataError:
     return DataError(f"The index of {field.table.name} contradicts itself on {field.tensor}. Run shardify validate.")
 
 
-def _shapes_and_strides(field: Field, samples: np.ndarray, dtype: Dtype, axes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The shape and the strides of the tensor in each sample."""
+def sources_of(field: Field, samples: np.ndarray, dtype: Dtype, axes: int) -> Sources:
     types, type_of = field.table.stored(field.tensor).types.distinct(samples)
     by_type = []
     for tensor_type in types:
         if not tensor_type or tensor_type.dtype != dtype or max(len(tensor_type.shape), 1) != axes:
-            raise _damaged_index(field)
+            raise damaged_index(field)
         shape = tensor_type.shape or (1,)
         if isinstance(tensor_type, FortranType):
             strides = strides_of(shape[::-1], dtype.width)[:0:-1]
         else:
             strides = strides_of(shape, dtype.width)[1:]
-        by_type.append(shape + strides)
+        by_type.append((dtype.width, *shape, *strides))
     table = np.array(by_type).take(type_of, axis=0)
-    return table[:, :axes], table[:, axes:]
+    return Sources(table[:, 0], table[:, 1 : axes + 1], table[:, axes + 1 :])
 
 
-def _copies(
-    targets: Targets, dtype: Dtype, examples: np.ndarray, extents: np.ndarray, source_strides: np.ndarray
-) -> np.ndarray:
-    copies = new_blocks(*extents.shape)
-    copies[:, column.OUTPUT] = targets.output
-    copies[:, column.WIDTH] = dtype.width
-    copies[:, column.TARGET] = targets.offsets[examples]
-    copies[:, column.EXTENTS] = extents
-    copies[:, column.SOURCE_STRIDES] = source_strides
-    copies[:, column.TARGET_STRIDES] = targets.strides.take(examples, axis=0)
-    return copies
+def copy_rows(targets: Targets, examples: np.ndarray, extents: np.ndarray, sources: Sources) -> np.ndarray:
+    """Each goes from the start of its source to the start of its example."""
+    rows = new_blocks(*extents.shape)
+    rows[:, column.OUTPUT] = targets.output
+    rows[:, column.WIDTH] = sources.widths
+    rows[:, column.TARGET] = targets.offsets[examples]
+    rows[:, column.EXTENTS] = extents
+    rows[:, column.SOURCE_STRIDES] = sources.strides
+    rows[:, column.TARGET_STRIDES] = targets.strides.take(examples, axis=0)
+    return rows
 
 
-def whole_copies(
-    field: Field, dtype: Dtype, samples: np.ndarray, examples: np.ndarray, kept: np.ndarray, targets: Targets
-) -> np.ndarray:
-    """A copy for each of `examples`, from the start of its sample."""
-    _, source_strides = _shapes_and_strides(field, samples, dtype, kept.shape[1])
-    return _copies(targets, dtype, examples, kept.take(examples, axis=0), source_strides)
+def whole_copies(field: Field, dtype: Dtype, first_samples: np.ndarray, kept: np.ndarray, targets: Targets) -> Copies:
+    """A copy for each example that has something to read, from the start of its sample."""
+    examples = np.flatnonzero(kept.all(axis=1))
+    if not len(examples):
+        return NO_COPIES
+    samples = first_samples[examples]
+    sources = sources_of(field, samples, dtype, kept.shape[1])
+    return Copies(examples, samples, copy_rows(targets, examples, kept.take(examples, axis=0), sources))
 
 
-def window_copies(
-    field: Field, dtype: Dtype, windows: Windows, examples: np.ndarray, kept: np.ndarray, targets: Targets
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each sample that the windows of `examples` touch: its example, its number, and the copy from it."""
+def window_copies(field: Field, dtype: Dtype, windows: Stretches, kept: np.ndarray, targets: Targets) -> Copies:
+    """A copy for each sample that a window touches."""
+    examples = np.flatnonzero(kept.all(axis=1))
+    if not len(examples):
+        return NO_COPIES
     if len(examples) < len(kept):
         windows = windows.take(examples)
     kept_items = kept[examples, windows.axis]
     pieces = cut_into_pieces(field.table, windows, kept_items, field.step)
-    stored_shapes, source_strides = _shapes_and_strides(field, pieces.sample, dtype, kept.shape[1])
+    sources = sources_of(field, pieces.sample, dtype, kept.shape[1])
     along_time = (np.arange(len(pieces.sample)), pieces.axis)
+
     # Either fault would leave part of the batch unwritten, or written from the wrong bytes.
-    if (stored_shapes[along_time] != pieces.stored_items).any() or pieces.items.sum() != kept_items.sum():
-        raise _damaged_index(field)
+    if (sources.shapes[along_time] != pieces.stored_items).any() or pieces.items.sum() != kept_items.sum():
+        raise damaged_index(field)
 
     owners = examples[pieces.example]
     extents = kept[owners]
     extents[along_time] = pieces.items
-    first_bytes = pieces.source_item * source_strides[along_time]
-    source_strides[along_time] *= field.step
-    copies = _copies(targets, dtype, owners, extents, source_strides)
-    copies[:, column.SOURCE] = first_bytes
-    copies[:, column.TARGET] += pieces.target_item * targets.strides[owners, pieces.axis]
-    return owners, pieces.sample, copies
+    first_bytes = pieces.source_item * sources.strides[along_time]
+    sources.strides[along_time] *= field.step
+
+    rows = copy_rows(targets, owners, extents, sources)
+    rows[:, column.SOURCE] = first_bytes
+    rows[:, column.TARGET] += pieces.target_item * targets.strides[owners, pieces.axis]
+    return Copies(owners, pieces.sample, rows)
 
 
-def _fills(targets: Targets, bits: int, starts: np.ndarray, extents: np.ndarray, strides: np.ndarray) -> np.ndarray:
-    fills = new_blocks(*extents.shape)
-    fills[:, column.OUTPUT] = targets.output
-    fills[:, column.WIDTH] = targets.width
-    fills[:, column.SOURCE] = bits
-    fills[:, column.TARGET] = starts
-    fills[:, column.EXTENTS] = extents
-    fills[:, column.TARGET_STRIDES] = strides
-    return fills
+def fills_at(targets: Targets, bits: int, examples: np.ndarray, starts: np.ndarray, extents: np.ndarray) -> Fills:
+    rows = new_blocks(*extents.shape)
+    rows[:, column.OUTPUT] = targets.output
+    rows[:, column.WIDTH] = targets.width
+    rows[:, column.SOURCE] = bits
+    rows[:, column.TARGET] = starts
+    rows[:, column.EXTENTS] = extents
+    rows[:, column.TARGET_STRIDES] = targets.strides[examples]
+    return Fills(examples, rows)
 
 
 def padding_fills(kept: np.ndarray, room: np.ndarray, targets: Targets, bits: int) -> Fills:
@@ -138,7 +158,7 @@ def padding_fills(kept: np.ndarray, room: np.ndarray, targets: Targets, bits: in
     extents = np.where(is_earlier, kept[examples], room[examples])
     extents[np.arange(len(axes)), axes] = missing[examples, axes]
     starts = targets.offsets[examples] + kept[examples, axes] * targets.strides[examples, axes]
-    return Fills(examples, _fills(targets, bits, starts, extents, targets.strides[examples]))
+    return fills_at(targets, bits, examples, starts, extents)
 
 
 def byte_copies(output: int, sizes: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -12,6 +12,10 @@ from wds_tools.errors import DataError
 from wds_tools.units import require_integer
 
 
+class AtLeast(int):
+    """As a size in `pad_to`: the batch's longest, or this if that is shorter."""
+
+
 @dataclass
 class Field:
     """One tensor of a batch: `tensor` of each of `rows`, stacked. docs/extending.md explains each option."""
@@ -23,6 +27,8 @@ class Field:
     start: Any = None
     stop: Any = None
     step: int = 1
+    steps: Any = None
+    aligned: bool = False
     pad_to: Mapping[int, int | None] = field(default_factory=dict)
     pad_value: float = 0
     dtype: torch.dtype | None = None
@@ -51,6 +57,11 @@ class Built:
 
     parts: Any
     by: Callable[[Any], Any] | None = None
+
+
+def is_stepwise(field: Field) -> bool:
+    """Whether it has one entry for each step, however many items a step has."""
+    return field.aligned or field.steps is not None
 
 
 def in_its_holder(field: Field) -> Field:

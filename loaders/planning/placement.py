@@ -1,6 +1,6 @@
 """A field's placement: the copies and fills that make its output in each batch, whichever samples they are to read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ import torch
 from loaders.planning import blocks
 from loaders.planning import copy_plan as column
 from loaders.planning.bounds import Bounds
-from loaders.planning.copy_plan import NO_BLOCKS
 from loaders.planning.dtypes import pad_bits, torch_dtype
-from loaders.planning.field import Field, checked_rows
+from loaders.planning.field import Field, checked_rows, is_stepwise
 from loaders.planning.outputs import Packed, Stacked
 from loaders.planning.stacking import Stacking, stack
-from loaders.planning.windows import Windows, find_windows
+from loaders.planning.stepwise import Entries, Stepwise, find_entries
+from loaders.planning.windows import Stretches, find_windows
 
 _WIDENINGS = {
     (torch.float16, torch.float32): column.FROM_FLOAT16,
@@ -34,14 +34,15 @@ class Placement:
     dtype: torch.dtype  # of the finished tensor
     written_dtype: torch.dtype  # by the kernel
     is_list: bool
+    is_padded_by_kernel: bool
     is_finished: bool  # by the kernel, so that nothing is left for torch to do
     pad_bits: int
     sizes: list[int]  # of each batch's output, in bytes
     filled: np.ndarray  # a row for each example: how much of its room is read
-    fills: blocks.Fills | None
+    fills: list[blocks.Fills]
     copies: np.ndarray
     examples: np.ndarray  # for each copy, the example that it is for
-    spans: np.ndarray | int  # for each copy, the place of its sample among those of the example's clip
+    spans: np.ndarray  # for each copy, the place of its sample among those of the example's clip
 
     def _shape(self, batch: int) -> tuple[int, ...]:
         if self.is_list:
@@ -54,7 +55,7 @@ class Placement:
             return Stacked(output=self.output, dtype=self.dtype, shape=self._shape(batch))
         examples = self.bounds.examples_of(batch)
         filled = self.filled[examples]
-        is_padded = not self.is_list and not np.array_equal(filled, self.stacking.room[examples])
+        is_padded = not self.is_padded_by_kernel and not np.array_equal(filled, self.stacking.room[examples])
         return Packed(
             output=self.output,
             stored_dtype=self.written_dtype,
@@ -79,7 +80,7 @@ def place(
     rows = checked_rows(field)
     first_samples = field.table.first[rows]
     windows = find_windows(field, rows, first_samples)
-    if windows is None and bounds.count == 1:
+    if windows is None and bounds.count == 1 and not is_stepwise(field):
         placement = _remembered_placement(name, field, first_samples, output, bounds, stored_bytes_only)
     else:
         placement = _placement(name, field, first_samples, windows, output, bounds, stored_bytes_only)
@@ -92,7 +93,15 @@ def _remembered_placement(
     """Without windows, a placement depends only on shapes and options, which often repeat from batch to batch."""
     types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
     blank = None if field.blank is None else tuple(np.asarray(field.blank, bool).ravel().tolist())
-    options = (tuple(field.pad_to.items()), field.pad_value, field.dtype, field.optional, field.as_list, blank)
+    options = (
+        repr(field.pad_to),
+        *map(type, field.pad_to.values()),
+        field.pad_value,
+        field.dtype,
+        field.optional,
+        field.as_list,
+        blank,
+    )
     byte_orders = tuple(map(type, types))  # a FortranType equals its twin
     key = (tuple(types), byte_orders, type_of.tobytes(), options, output, stored_bytes_only)
 
@@ -123,45 +132,50 @@ def _conversion(stored_dtype: torch.dtype, dtype: torch.dtype, is_padded: bool, 
     return _WIDENINGS.get((stored_dtype, dtype))
 
 
+def _stack_entries(field: Field, first_samples: np.ndarray, entries: Entries, bounds: Bounds) -> Stacking:
+    stacking = stack(replace(field, step=1), first_samples, entries.as_windows(), bounds)
+    return stacking.with_axis(entries.axis + 1, entries.slots) if entries.slots > 1 else stacking
+
+
 def _placement(
     name: str,
     field: Field,
     first_samples: np.ndarray,
-    windows: Windows | None,
+    windows: Stretches | None,
     output: int,
     bounds: Bounds,
     stored_bytes_only: bool,
 ) -> Placement:
-    stacking = stack(field, first_samples, windows, bounds)
+    entries = find_entries(field, windows) if is_stepwise(field) else None
+    stacking = _stack_entries(field, first_samples, entries, bounds) if entries else None
+    stacking = stacking or stack(field, first_samples, windows, bounds)
     filled = _without_blanks(field, stacking.kept)
     room = stacking.kept if field.as_list else stacking.room
     is_padded = not np.array_equal(filled, room)
 
     stored_dtype = torch_dtype(stacking.dtype)
     dtype = field.dtype or stored_dtype
-    conversion = _conversion(stored_dtype, dtype, is_padded and not field.as_list, stored_bytes_only)
+    kernel_must_pad = field.as_list or entries is not None
+    conversion = _conversion(stored_dtype, dtype, is_padded and not kernel_must_pad, stored_bytes_only)
     written_dtype = stored_dtype if conversion is None else dtype
-    kernel_pads = field.as_list or conversion is not None
+    kernel_pads = kernel_must_pad or conversion is not None
     targets = blocks.lay_out(output, room if kernel_pads else filled, written_dtype.itemsize, bounds)
 
-    padding = 0
-    fills = None
-    if is_padded:
-        padding = pad_bits(field.pad_value, written_dtype if kernel_pads else dtype, name)
-    if is_padded and kernel_pads:
-        fills = blocks.padding_fills(filled, room, targets, padding)
+    def padding() -> int:
+        return pad_bits(field.pad_value, written_dtype if kernel_pads else dtype, name)
 
-    examples = filled.min(axis=1).nonzero()[0]  # those that have something to read
-    spans: np.ndarray | int = 0
-    if not len(examples):
-        copies = NO_BLOCKS
+    fills = [blocks.padding_fills(filled, room, targets, padding())] if is_padded and kernel_pads else []
+    if entries:
+        stepwise = Stepwise(field, entries, filled, targets)
+        copies = stepwise.copies(stacking.dtype)
+        if stepwise.has_empty_slots:
+            fills.append(stepwise.fills(padding()))
     elif windows is None:
-        copies = blocks.whole_copies(field, stacking.dtype, first_samples[examples], examples, filled, targets)
+        copies = blocks.whole_copies(field, stacking.dtype, first_samples, filled, targets)
     else:
-        examples, samples, copies = blocks.window_copies(field, stacking.dtype, windows, examples, filled, targets)
-        spans = samples - first_samples[examples]
+        copies = blocks.window_copies(field, stacking.dtype, windows, filled, targets)
     if conversion:
-        copies[:, column.CONVERSION] = conversion
+        copies.rows[:, column.CONVERSION] = conversion
 
     return Placement(
         output=output,
@@ -170,12 +184,13 @@ def _placement(
         dtype=dtype,
         written_dtype=written_dtype,
         is_list=field.as_list,
+        is_padded_by_kernel=kernel_pads,
         is_finished=conversion is not None,
-        pad_bits=padding,
+        pad_bits=padding() if is_padded else 0,
         sizes=np.add.reduceat(targets.sizes, bounds.firsts).tolist(),
         filled=filled,
         fills=fills,
-        copies=copies,
-        examples=examples,
-        spans=spans,
+        copies=copies.rows,
+        examples=copies.examples,
+        spans=copies.samples - first_samples[copies.examples],
     )

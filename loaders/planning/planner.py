@@ -122,8 +122,8 @@ class _Planner:
         self._output_sizes.append(placement.sizes)
         self._finishing_bytes += placement.finishing_bytes()
         self._tables.add_copies(field, samples, placement.copies, bounds.batch_of[placement.examples])
-        if placement.fills:
-            self._tables.add_fills(placement.fills.rows, bounds.batch_of[placement.fills.examples])
+        for fills in placement.fills:
+            self._tables.add_fills(fills.rows, bounds.batch_of[fills.examples])
 
         if field.as_list:
             self._add_list(name, placement.result, lambda n: placement.stacking.own_shapes(bounds.examples_of(n)))

@@ -6,8 +6,8 @@ from operator import itemgetter
 import numpy as np
 
 from loaders.planning.bounds import Bounds, UnevenError
-from loaders.planning.field import Field, checked_rows, in_its_holder
-from loaders.planning.windows import Windows, find_windows
+from loaders.planning.field import AtLeast, Field, checked_rows, in_its_holder
+from loaders.planning.windows import Stretches, find_windows
 from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
 from wds_tools.format.tensors import Dtype, TensorType
@@ -23,6 +23,12 @@ class Stacking:
     shapes: list[Shape]  # for each batch: that of one example, once it is padded or cut
     room: np.ndarray  # the example's batch's shape
     kept: np.ndarray  # how much of that is its own values
+
+    def with_axis(self, axis: int, size: int) -> "Stacking":
+        """With a further axis, which no example is short of."""
+        shapes = [(*shape[:axis], size, *shape[axis:]) for shape in self.shapes]
+        room, kept = (np.insert(each, axis, size, axis=1) for each in (self.room, self.kept))
+        return Stacking(self.dtype, shapes, room, kept)
 
     def own_shapes(self, examples: slice) -> list[Shape]:
         return list(map(tuple, self.kept[examples, : len(self.shapes[0])].tolist()))
@@ -49,7 +55,7 @@ def _with_length(tensor_type: TensorType | None, axis: int, length: int) -> Tens
     return TensorType(tensor_type.dtype, tuple(shape))
 
 
-def _example_types(field: Field, first_samples: np.ndarray, windows: Windows | None) -> _ExampleTypes:
+def _example_types(field: Field, first_samples: np.ndarray, windows: Stretches | None) -> _ExampleTypes:
     stored_types = field.table.stored(field.tensor).types
     if windows is None:
         return _ExampleTypes(field, *stored_types.distinct(first_samples))
@@ -85,6 +91,12 @@ def _padded_axes(field: Field, model: TensorType) -> dict[int, int | None]:
     return dict.fromkeys(range(axes)) | sizes if field.as_list else sizes
 
 
+def _padded_size(longest: int, size: int | None) -> int:
+    if size is None:
+        return longest
+    return max(longest, int(size)) if isinstance(size, AtLeast) else int(size)
+
+
 def _common_type(examples: _ExampleTypes) -> TensorType:
     field = examples.field
     present = [each for each in examples.types if each]
@@ -106,8 +118,7 @@ def _common_type(examples: _ExampleTypes) -> TensorType:
 
     shape = list(map(max, zip(*(each.shape for each in present), strict=True)))
     for axis, size in padded_axes.items():
-        if size is not None:
-            shape[axis] = int(size)
+        shape[axis] = _padded_size(shape[axis], size)
     return TensorType(model.dtype, tuple(shape))
 
 
@@ -117,7 +128,7 @@ def _own_shape(tensor_type: TensorType | None, axes: int) -> Shape:
     return tensor_type.shape or (1,)
 
 
-def stack(field: Field, first_samples: np.ndarray, windows: Windows | None, bounds: Bounds) -> Stacking:
+def stack(field: Field, first_samples: np.ndarray, windows: Stretches | None, bounds: Bounds) -> Stacking:
     """Raises if the examples of a batch differ in a way that the field does not pad."""
     if bounds.count > 1:
         return _stack_together(field, first_samples, windows, bounds)
@@ -129,7 +140,7 @@ def stack(field: Field, first_samples: np.ndarray, windows: Windows | None, boun
     return Stacking(dtype, [shape], room, kept)
 
 
-def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | None, bounds: Bounds) -> Stacking:
+def _stack_together(field: Field, first_samples: np.ndarray, windows: Stretches | None, bounds: Bounds) -> Stacking:
     """It takes the usual case alone: every example has values, of one dtype and one number of axes."""
     types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
     if None in types or len({(each.dtype, len(each.shape)) for each in types}) > 1:
@@ -148,7 +159,7 @@ def _stack_together(field: Field, first_samples: np.ndarray, windows: Windows | 
         raise UnevenError
     for axis, size in padded_axes.items():
         if size is not None:
-            longest[:, axis] = size
+            longest[:, axis] = np.maximum(longest[:, axis], size) if isinstance(size, AtLeast) else size
 
     shapes = list(map(tuple, longest[:, : len(model.shape)].tolist()))
     room = longest.repeat(bounds.sizes, axis=0)
@@ -165,5 +176,5 @@ def example_shapes(field: Field) -> list[Shape]:
     for tensor_type in examples.types:
         sizes = _padded_axes(field, tensor_type) if tensor_type else {}
         own_shape = tensor_type.shape if tensor_type else ()
-        by_type.append(tuple(int(sizes.get(axis) or size) for axis, size in enumerate(own_shape)))
+        by_type.append(tuple(_padded_size(size, sizes.get(axis) or None) for axis, size in enumerate(own_shape)))
     return [by_type[number] for number in examples.type_of.tolist()]

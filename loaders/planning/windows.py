@@ -14,19 +14,19 @@ from wds_tools.format.timing import TimeAxis
 _NO_END = 1 << 62
 
 
-class Windows(NamedTuple):
+class Stretches(NamedTuple):
     """Arrays with a value for each example. Steps are the main tensor's, and items are along this tensor's axis."""
 
     row: np.ndarray
     axis: np.ndarray
-    pace: np.ndarray  # a, b and c of each example's TimeAxis, as three columns
+    pace: np.ndarray  # five columns: a, b and c of the example's TimeAxis, and its whole clip's steps and items
     start_step: np.ndarray
     stop_step: np.ndarray
     start_item: np.ndarray
     stop_item: np.ndarray
 
-    def take(self, examples: np.ndarray) -> "Windows":
-        return Windows(*(values[examples] for values in self))
+    def take(self, examples: np.ndarray) -> "Stretches":
+        return Stretches(*(values[examples] for values in self))
 
     def lengths(self, step: int) -> np.ndarray:
         """How many items each has, if only every `step`-th is taken."""
@@ -45,10 +45,10 @@ class Pieces(NamedTuple):
     items: np.ndarray
 
 
-def _items_at(pace: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """TimeAxis.at, for a pace that may differ from one example to the next."""
-    a, b, c = pace.T
-    return np.maximum((a * steps + b) // c, 0)
+def items_at(pace: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """TimeAxis.within, for a pace that may differ from one example to the next."""
+    a, b, c, all_steps, all_items = np.moveaxis(pace, -1, 0)
+    return np.where(steps >= all_steps, all_items, np.minimum(np.maximum((a * steps + b) // c, 0), all_items))
 
 
 def _for_each_example(step: Any, count: int) -> np.ndarray:
@@ -60,15 +60,15 @@ def _for_each_example(step: Any, count: int) -> np.ndarray:
     return steps.astype(np.int64)
 
 
-def _axis_and_pace(time: TimeAxis | None, tensor_type: TensorType | None) -> tuple[int, int, int, int, bool]:
+def _axis_and_pace(time: TimeAxis | None, tensor_type: TensorType | None) -> tuple[int, ...]:
     """The last value says whether it is timed. If it is not, it counts as a single step that has all of axis 0."""
     if time and tensor_type:
-        return time.axis, time.a, time.b, time.c, True
+        return time.axis, time.a, time.b, time.c, time.surplus, True
     length = tensor_type.shape[0] if tensor_type and tensor_type.shape else 1
-    return 0, length, 0, 1, False
+    return 0, length, 0, 1, 0, False
 
 
-def find_windows(field: Field, rows: np.ndarray, first_samples: np.ndarray) -> Windows | None:
+def find_windows(field: Field, rows: np.ndarray, first_samples: np.ndarray) -> Stretches | None:
     """None if the tensor has no time axis in any of these clips."""
     table = field.table
     types = table.stored(field.tensor).types
@@ -78,24 +78,21 @@ def find_windows(field: Field, rows: np.ndarray, first_samples: np.ndarray) -> W
     pairs, pair_of = distinct(list(zip(time_codes, types.codes[first_samples].tolist(), strict=True)))
     described = [_axis_and_pace(table.times.value(time).get(field.tensor), types.value(code)) for time, code in pairs]
     columns = np.array(described)[pair_of]
-    axis = columns[:, 0]
-    pace = columns[:, 1:4]
-    is_timed = columns[:, 4]
+    axis, a, b, c, surplus, is_timed = columns.T
+    steps = np.where(is_timed, table.steps(rows), 1)
+    pace = np.column_stack([a, b, c, steps, np.maximum((a * steps + b) // c, 0) + surplus])
 
-    stop = table.steps(rows)
+    stop = steps
     if field.stop is not None:
-        stop = np.minimum(stop, _for_each_example(field.stop, len(rows)))
-    start = _for_each_example(0 if field.start is None else field.start, len(rows))
-    if not all(timed for *_, timed in described):
-        start = np.where(is_timed, start, 0)
-        stop = np.where(is_timed, stop, 1)
+        stop = np.where(is_timed, np.minimum(steps, _for_each_example(field.stop, len(rows))), 1)
+    start = is_timed * _for_each_example(0 if field.start is None else field.start, len(rows))
     if start.min() < 0:
         raise ValueError(f"A window of {field.tensor} cannot start at step {start.min()}.")
     start = np.minimum(start, stop)
-    return Windows(rows, axis, pace, start, stop, _items_at(pace, start), _items_at(pace, stop))
+    return Stretches(rows, axis, pace, start, stop, items_at(pace, start), items_at(pace, stop))
 
 
-def _touched_samples(table: Table, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+def _touched_samples(table: Table, windows: Stretches) -> tuple[np.ndarray, np.ndarray]:
     """The number of the example, and the sample, for each sample that a window touches."""
     first_samples = table.first[windows.row]
     if table.has_whole_clips:
@@ -111,12 +108,12 @@ def _touched_samples(table: Table, windows: Windows) -> tuple[np.ndarray, np.nda
     return examples, np.arange(len(examples)) + (begins - pieces_before)[examples]
 
 
-def cut_into_pieces(table: Table, windows: Windows, kept_items: np.ndarray, step: int) -> Pieces:
+def cut_into_pieces(table: Table, windows: Stretches, kept_items: np.ndarray, step: int) -> Pieces:
     """The pieces of the first `kept_items` items of each window, which lie `step` apart. No window may be empty."""
     examples, samples = _touched_samples(table, windows)
     pace = windows.pace[examples]
-    sample_start = _items_at(pace, table.start[samples])
-    sample_stop = _items_at(pace, table.stop[samples])
+    sample_start = items_at(pace, table.start[samples])
+    sample_stop = items_at(pace, table.stop[samples])
     window_start = windows.start_item[examples]
 
     # Counted in the window's own items, and rounded up to the next that it takes.

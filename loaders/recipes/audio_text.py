@@ -16,7 +16,8 @@ from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.planning.lists import listed_rows
 from loaders.recipes.base import Examples, Index
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
 from wds_tools.dataset.table import Table
 from wds_tools.errors import import_extra
 from wds_tools.format.index import AUDIO
@@ -52,7 +53,7 @@ def _samples(data: memoryview) -> tuple[np.ndarray, int]:
 
 
 @dataclass(frozen=True)
-class AudioText(Recipe):
+class AudioText(TakesParts):
     """Mono audio at one rate, with its text's token ids. `tokenizer` serves lines that have no `text_ids`."""
 
     sample_rate: int = 16000
@@ -60,6 +61,7 @@ class AudioText(Recipe):
     vae_fps: float = 25
     patch_size: int = 1
     max_length: int | None = None
+    add: Mapping[str, Part] | None = None
 
     def __post_init__(self) -> None:
         require_integer("sample_rate", self.sample_rate, 1)

@@ -1,27 +1,43 @@
 """What a recipe and the loader hand each other."""
 
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from loaders.planning.field import Field
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
+from wds_tools.dataset.where import Condition, select_clips
 from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.names import beside
+from wds_tools.units import counted
 
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
+
+T = TypeVar("T")
 
 
 class Index:
     """What a recipe may know: the split's table, and the shared ones."""
 
-    def __init__(self, dataset: Dataset, split: str) -> None:
+    def __init__(self, dataset: Dataset, split: str, where: Sequence[Condition] | None = None) -> None:
         self._dataset = dataset
         self._split = split
+        self._remembered: list[tuple[object, Any]] = []
+        self.selected = select_clips(self.table, where)  # the rows that `where` keeps
+
+    def remembered(self, owner: object, make: Callable[[], T]) -> T:
+        """What `make` gives, worked out once for this revision and this very `owner`, such as a part."""
+        for each, value in self._remembered:
+            if each is owner:
+                return value
+        value = make()
+        self._remembered.append((owner, value))
+        return value
 
     @property
     def table(self) -> Table:
@@ -88,6 +104,7 @@ class Plan(dict[str, Any]):
 
     window: tuple[np.ndarray, np.ndarray] | None = None  # the examples' start and stop, for the keys of `fetch`
     is_by_example = True  # False takes back the recipe's `plans_by_example`, for these examples
+    tokens: np.ndarray | None = None  # of each example in a pack, if a draw has made them fewer than they could be
     id_keys: Sequence[str] = ("clip",)  # the names for its clips' ids, if a trainer needs `clip` for a tensor
 
     @staticmethod
@@ -100,7 +117,7 @@ class Plan(dict[str, Any]):
         return other
 
 
-def _added_keys(plan: Mapping[str, Any]) -> list[str]:
+def added_keys(plan: Mapping[str, Any]) -> list[str]:
     """The names of the masks and lengths that the plan's fields ask for."""
     fields = [value for value in plan.values() if isinstance(value, Field)]
     return [key for field in fields for key in (field.mask, field.length, *field.masks) if key]
@@ -108,7 +125,7 @@ def _added_keys(plan: Mapping[str, Any]) -> list[str]:
 
 def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> Plan:
     """A plan of a recipe's `own` keys, and of tensors that the user named. A name that is taken gains an underscore."""
-    return Plan(beside({*own, *_added_keys(tensors), *BATCH_KEYS}, tensors) | own)
+    return Plan(beside({*own, *added_keys(own), *added_keys(tensors), *BATCH_KEYS}, tensors) | own)
 
 
 def with_batch_keys(plan: Plan, keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
@@ -119,15 +136,29 @@ def with_batch_keys(plan: Plan, keys: list[str], clips: list[str], filler: np.nd
 
 def with_own_keys(plan: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
     """A recipe's plan with keys of the loader's. Those of the recipe that clash gain an underscore."""
-    names = [*plan, *_added_keys(plan)]
+    names = [*plan, *added_keys(plan)]
     if any(name in ours for name in names):
         renamed = {name: free for free, name in beside(ours, {name: name for name in names}).items()}
-        plan = {renamed[name]: _with_added_keys(value, renamed) for name, value in plan.items()}
+        plan = {renamed[name]: with_added_keys(value, renamed) for name, value in plan.items()}
     return plan | ours
 
 
-def _with_added_keys(value: Any, renamed: Mapping[Any, str]) -> Any:
+def with_added_keys(value: Any, renamed: Mapping[Any, str]) -> Any:
     if not isinstance(value, Field):
         return value
     masks = {renamed[key]: axis for key, axis in value.masks.items()}
     return replace(value, mask=renamed.get(value.mask), masks=masks, length=renamed.get(value.length))
+
+
+class LeftOutWarning(UserWarning):
+    """A recipe has no example for some clips."""
+
+
+def leaving_out(table: Table, clips: np.ndarray, is_kept: np.ndarray, why: str) -> np.ndarray:
+    """The clips that are kept, with a warning that counts the others."""
+    if is_kept.all():
+        return clips
+    left_out = clips[~is_kept]
+    message = f"Left out {counted(len(left_out), 'clip')} of {table.name}, such as {table.ids(left_out[:1])[0]}: {why}."
+    warnings.warn(message, LeftOutWarning, stacklevel=2)
+    return clips[is_kept]

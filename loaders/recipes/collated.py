@@ -14,8 +14,9 @@ from torch.utils.data import default_collate
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import checked_patch, latent_tokens, main_tensor, shape_codes
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import checked_patch, latent_tokens, main_tensor, shape_codes
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.structure import BARE, STRUCTURE, Node, leaves, rebuilt
@@ -48,7 +49,7 @@ def _parsed(text: str | None, folders: tuple[str, ...]) -> _Structure:
 
 
 @dataclass(frozen=True)
-class Collated(Recipe):
+class Collated(TakesParts):
     """What torch's `default_collate` makes of a clip's files.
 
     Args:
@@ -65,6 +66,7 @@ class Collated(Recipe):
     unpack: bool = False
     folders: Sequence[str] | Mapping[str, str] | None = None
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     @property
     def has_batch_axis(self) -> bool:

@@ -1,6 +1,6 @@
 """The recipe of the latent-table layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, Plan
-from loaders.recipes.parts import chosen, every_window, latent_tokens, shape_codes, window_counts
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import chosen, every_window, latent_tokens, shape_codes, window_counts
 from wds_tools.units import require_fraction, require_integer
 
 
 @dataclass(frozen=True)
-class LatentBlocks(Recipe):
+class LatentBlocks(TakesParts):
     """Overlapping blocks of short clips, with a caption and its embedding.
 
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
@@ -32,6 +33,7 @@ class LatentBlocks(Recipe):
     primary_p: float = 0.5
     dtype: torch.dtype = torch.float32
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in ("block", "clip"):

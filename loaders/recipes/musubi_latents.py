@@ -1,6 +1,6 @@
 """The recipe of the musubi layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, Plan
-from loaders.recipes.parts import latent_tokens, main_tensor, type_codes
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import latent_tokens, main_tensor, type_codes
 from wds_tools.dataset.table import Table
 
 _VARLEN = "varlen_"
@@ -22,7 +23,7 @@ def _tables(index: Index, clips: np.ndarray) -> list[tuple[Table, np.ndarray]]:
 
 
 @dataclass(frozen=True)
-class MusubiLatents(Recipe):
+class MusubiLatents(TakesParts):
     """musubi-tuner's batch: every tensor of a latent file and of its text file, stacked or as a list.
 
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
@@ -31,6 +32,7 @@ class MusubiLatents(Recipe):
     plans_by_example = True
 
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(self, "musubi", columns=["text", "frame_start"])

@@ -32,6 +32,8 @@ def packed_plan(recipe: Recipe, index: Index, examples: Examples, draw: Draws, t
         name: map_nested(value, Field, _as_list) if isinstance(value, Field | Built) else value
         for name, value in plan.items()
     }
+    if plan.tokens is not None:
+        tokens = np.split(plan.tokens, np.cumsum([len(counts) for counts in tokens[:-1]], dtype=np.int64))
     own = {
         "cu_seqlens": ForEachBatch([_ends(counts) for counts in tokens]),
         "max_seqlen": ForEachBatch([max(counts.tolist()) for counts in tokens]),

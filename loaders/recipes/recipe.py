@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from loaders.order.draws import Draws
-from loaders.recipes import parts
+from loaders.recipes import toolkit
 from loaders.recipes.base import Examples, Index
 
 
@@ -54,11 +54,15 @@ class Recipe(ABC):
 
     def main_tensor(self, index: Index, clips: np.ndarray) -> str:
         """The tensor whose shape a `batch_size` function is given."""
-        return parts.main_tensor(index.table, clips)
+        return toolkit.main_tensor(index.table, clips)
 
     def check_batch_size(self, batch_size: int) -> None:
         """Raise a ValueError for a size that the recipe cannot make."""
         return
+
+    def with_parts(self) -> "Recipe":
+        """What the loader uses in its place, if parts were added to it."""
+        return self
 
     @property
     def has_batch_axis(self) -> bool:
@@ -72,7 +76,7 @@ class _Completed(Recipe):
     def __init__(self, plain: AnyRecipe) -> None:
         self._plain = plain
         for name in vars(Recipe).keys() & dir(plain):
-            if not name.startswith("_") and name != "has_batch_axis":
+            if not name.startswith("_") and name not in ("has_batch_axis", "with_parts", "plans_by_example"):
                 setattr(self, name, getattr(plain, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,4 +99,4 @@ class _Completed(Recipe):
 def completed(recipe: AnyRecipe) -> Recipe:
     if isinstance(recipe, type) or "plan" not in dir(recipe):
         raise ValueError(f"recipe must be an object such as loaders.TensorRows(), got {recipe!r}")
-    return recipe if isinstance(recipe, Recipe) else _Completed(recipe)
+    return recipe.with_parts() if isinstance(recipe, Recipe) else _Completed(recipe)

@@ -1,6 +1,6 @@
 """The recipe of the sd-scripts layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import dropped, latent_tokens, main_tensor, repeated, type_codes
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import dropped, latent_tokens, main_tensor, repeated, type_codes
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 
@@ -20,7 +21,7 @@ _OWN_TENSORS = ("latents", "latents_flipped", "alpha_mask", "original_size", "cr
 
 
 @dataclass(frozen=True)
-class SdLatents(Recipe):
+class SdLatents(TakesParts):
     """sd-scripts' batch. `tokenizer` turns a caption into a list of tensors, one for each text encoder.
 
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
@@ -30,6 +31,9 @@ class SdLatents(Recipe):
     repeats: bool = True
     tokenizer: Callable[[str], Sequence[torch.Tensor]] | None = None
     patch: Sequence[int] | None = None
+    regularisation: str | None = None
+    prior_loss_weight: float = 1.0
+    add: Mapping[str, Part] | None = None
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         index.require(
@@ -39,12 +43,40 @@ class SdLatents(Recipe):
         if self.flip and not (can_flip := table.stores("latents_flipped", clips)).all():
             clip = table.ids(clips[~can_flip][:1])[0]
             raise DataError(f"Clip {clip} has no flipped latents. Cache it with --flip_aug, or leave flip=True out.")
+        if self.regularisation is not None:
+            counts = index.remembered(self, lambda: self._balanced_counts(index))
+            return repeated(clips, counts[clips])
+        return repeated(clips, self._counts(table, clips)) if self.repeats else Examples(clips)
+
+    def _counts(self, table: Table, clips: np.ndarray) -> np.ndarray:
         if not self.repeats:
-            return Examples(clips)
+            return np.ones(len(clips), np.int64)
         counts = np.asarray(table.column("repeats", clips).fill_null(1))
         if counts.dtype.kind not in "iu" or counts.min() < 0:
             raise ValueError("repeats must be a column of whole numbers from 0 up. Mend it, or pass repeats=False.")
-        return repeated(clips, counts)
+        return counts
+
+    def _is_regularisation(self, table: Table, clips: np.ndarray) -> np.ndarray:
+        if self.regularisation is None:
+            return np.zeros(len(clips), bool)
+        folder = f"{self.regularisation.strip('/')}/"
+        return np.array([clip.startswith(folder) for clip in table.ids(clips)])
+
+    def _balanced_counts(self, index: Index) -> np.ndarray:
+        """For each clip of the split. Regularisation images come, in all, as often as the training images do."""
+        table, clips = index.table, index.selected
+        is_regularisation = self._is_regularisation(table, clips)
+        if is_regularisation.all() or not is_regularisation.any():
+            raise ValueError(
+                f"regularisation={self.regularisation!r} must be a folder that has some of the clips, but not all. "
+                f"Their ids look like {table.ids(clips[:1])[0]}."
+            )
+        own_counts = self._counts(table, clips)
+        each, more = divmod(int(own_counts[~is_regularisation].sum()), int(is_regularisation.sum()))
+        counts = np.ones(len(table), np.int64)
+        counts[clips] = own_counts
+        counts[clips[is_regularisation]] = each + (np.arange(is_regularisation.sum()) < more)
+        return counts
 
     def main_tensor(self, index: Index, clips: np.ndarray) -> str:
         return main_tensor(index.table, clips, ["latents"])
@@ -64,6 +96,7 @@ class SdLatents(Recipe):
         clips = examples.clip
         count = len(examples)
         flipped = dropped(draw, "flipped", 0.5 if self.flip else 0)
+        is_regularisation = self._is_regularisation(table, clips)
         captions = table.values("caption", clips)
         crops = np.array(table.values("crop_ltrb", clips))
         sizes = [table.over_types("latents", lambda kind, axis=axis: kind.shape[axis], clips) for axis in (-2, -1)]  # type: ignore[misc]
@@ -78,7 +111,7 @@ class SdLatents(Recipe):
             "crop_top_lefts": np.stack([crops[:, 1], lefts], axis=1).astype(np.int64),
             "target_sizes_hw": target_sizes,
             "flippeds": flipped.tolist(),
-            "loss_weights": np.ones(count, np.float32),
+            "loss_weights": np.where(is_regularisation, self.prior_loss_weight, 1).astype(np.float32),
             "network_multipliers": np.ones(count, np.float32),
             "custom_attributes": [{} for _ in range(count)],
             "images": None,

@@ -1,6 +1,6 @@
 """The recipe of the stream-cache layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
 from loaders.recipes.base import Examples, Index, Plan
-from loaders.recipes.parts import latent_tokens, shape_codes
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import latent_tokens, shape_codes
 from wds_tools.dataset.table import Rows, Table
 from wds_tools.sources.stream_cache import CHUNK_FRAMES, CHUNK_LATENTS, is_flagged
 from wds_tools.units import require_fraction, require_integer
@@ -37,7 +38,7 @@ def _audio_frames(latents: int) -> int:
 
 
 @dataclass(frozen=True)
-class StreamSpans(Recipe):
+class StreamSpans(TakesParts):
     """One example for each listed span, with a start frame drawn afresh each epoch.
 
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
@@ -49,6 +50,7 @@ class StreamSpans(Recipe):
     latents: int | None = None
     with_target: bool = True
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     def __post_init__(self) -> None:
         require_fraction("p_start", self.p_start)

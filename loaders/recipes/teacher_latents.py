@@ -1,6 +1,6 @@
 """The recipe of the teacher-latents layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index
-from loaders.recipes.parts import latent_tokens, shape_codes
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import latent_tokens, shape_codes
 from wds_tools.units import require_integer
 
 
 @dataclass(frozen=True)
-class TeacherLatents(Recipe):
+class TeacherLatents(TakesParts):
     """A clip's first `frames` steps and its prompt's embedding, both as float32.
 
     `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
@@ -26,6 +27,7 @@ class TeacherLatents(Recipe):
 
     frames: int | None = None
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     def __post_init__(self) -> None:
         if self.frames is not None:

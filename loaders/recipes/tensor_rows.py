@@ -1,6 +1,6 @@
 """The recipe of the arrow-rows layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
 from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.parts import checked_patch, main_tensor, patch_tokens, shape_codes, time_axis, whole_lengths
-from loaders.recipes.recipe import Recipe
+from loaders.recipes.parts.adding import TakesParts
+from loaders.recipes.parts.base import Part
+from loaders.recipes.toolkit import checked_patch, main_tensor, patch_tokens, shape_codes, time_axis, whole_lengths
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.names import beside
@@ -32,7 +33,7 @@ def _with_prompt(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class TensorRows(Recipe):
+class TensorRows(TakesParts):
     """One example a row: text padded and masked, other tensors stacked."""
 
     plans_by_example = True
@@ -43,6 +44,7 @@ class TensorRows(Recipe):
     columns: Sequence[str] | None = None
     pad: Sequence[str] = ()
     patch: Sequence[int] | None = None
+    add: Mapping[str, Part] | None = None
 
     def __post_init__(self) -> None:
         for option in ("text_length", "max_text_length"):

@@ -1,7 +1,7 @@
-"""The general recipe: windows along time, with padding, shared rows, a reference step and dropout as needed."""
+"""The general recipe: a window of each clip's tensors, and the parts that are added to it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,86 +9,58 @@ import numpy as np
 
 from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
-from loaders.planning.dtypes import pad_bits, torch_dtype
-from loaders.planning.field import Field
-from loaders.recipes import parts
-from loaders.recipes.base import Examples, Index, with_stored_tensors
-from loaders.recipes.joins import Join
-from loaders.recipes.masking import blanked, hides_a_tensor, with_drops, with_pads
+from loaders.planning.field import AtLeast, Field
+from loaders.recipes import toolkit
+from loaders.recipes.base import Examples, Index, Plan, leaving_out, with_stored_tensors
+from loaders.recipes.masking import hides_a_tensor, with_drops, with_pads
 from loaders.recipes.members import check_adopted_tensors, member_field
+from loaders.recipes.parts.adding import usable_clips
+from loaders.recipes.parts.base import Window
 from loaders.recipes.recipe import Recipe
+from loaders.recipes.window_options import WindowOptions
+from loaders.recipes.window_parts import WindowParts
+from loaders.recipes.window_starts import Starts
 from wds_tools.dataset.table import Table
 from wds_tools.names import beside
-from wds_tools.units import require_fraction, require_integer, some
 
 
 @dataclass(frozen=True)
-class Windows(Recipe):
-    """`length` steps of the main tensor, and the same stretch of time from the others. None takes whole clips.
+class Windows(WindowOptions, Recipe):
+    """`length` steps of each clip's main tensor, and the same stretch of time from its other tensors.
 
-    docs/batching.md explains the keywords.
+    For example, `Windows(16, join=["prompt"], pad={"prompt.text": 512}, dropout={"prompt": 0.1})`.
+
+    Args:
+        length: In steps; None takes whole clips. Of several, each clip takes the longest that fits it. A clip that is
+            too short is padded.
+        stride: A window starts at a multiple of this.
+        random_start: Draw a start afresh each epoch. If false, every window is an example of its own.
+        pad_value: What timed tensors are padded with.
+        tensors: Read only these.
+        columns: Metadata to give as keys of the batch.
+        step: Take every so many steps of the main tensor.
+        pad: For each tensor, the length to pad or cut its first axis to, or None for the batch's longest.
+        join: Columns whose shared rows are added, as COLUMN.NAME.
+        reference: Add one step of the main tensor: the "first", a "random" one, or one at or "before" the window.
+        dropout: For each tensor, joined column or part, the rate at which it is zeros.
+        null: For each joined column, the row to use in place of zeros, and for clips that refer to none.
+        patch: The size of a token along the last axes of the main tensor, for `max_tokens` and `pack`.
+        count: Further tensors or parts whose lengths count as tokens.
+        aligned: Timed tensors that get exactly one entry for each step of the main tensor.
+        every: A clip comes once an epoch for each so many of its steps.
+        cuts: A column that lists the steps at which a new shot begins. No window crosses one.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
-    plans_by_example = True
-
-    length: int | None = None
-    stride: int = 1
-    random_start: bool = True
-    pad_value: float = 0
-    _: KW_ONLY
-    tensors: Sequence[str] | None = None
-    columns: Sequence[str] = ()
-    step: int = 1
-    pad: Mapping[str, int | None] | None = None
-    join: Sequence[str] = ()
-    reference: str | None = None
-    dropout: Mapping[str, float] | None = None
-    null: Mapping[str, int] | None = None
-    patch: Sequence[int] | None = None
-    count: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if self.length is not None:
-            require_integer("length", self.length, 1)
-        require_integer("stride", self.stride, 1)
-        require_integer("step", self.step, 1)
-        if self.reference not in (None, *parts.REFERENCES):
-            raise ValueError(f"reference must be one of {', '.join(parts.REFERENCES)}, got {self.reference!r}")
-        for option in ("tensors", "columns", "join", "count"):
-            if (names := getattr(self, option)) is not None:
-                object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
-        for option, example in (("pad", 512), ("dropout", 0.1), ("null", 0)):
-            if not isinstance(getattr(self, option) or {}, Mapping):
-                raise ValueError(f'{option} must look like {{"text": {example}}}, got {getattr(self, option)!r}')
-        for name, length in (self.pad or {}).items():
-            require_integer(f"pad[{name!r}]", 1 if length is None else length, 1)
-        for name, rate in (self.dropout or {}).items():
-            require_fraction(f"dropout[{name!r}]", rate)
-        for name, row in (self.null or {}).items():
-            require_integer(f"null[{name!r}]", row, 0)
-        if self.patch is not None:
-            object.__setattr__(self, "patch", parts.checked_patch(self.patch))
-
     @property
-    def _covered(self) -> int | None:
-        """How many of a clip's steps a window reaches over."""
-        return None if self.length is None else (self.length - 1) * self.step + 1
-
-    def _counts(self, steps: np.ndarray) -> np.ndarray:
-        """How many starts each clip has. A clip that is too short has one, and is padded."""
-        if self._covered is None:
-            return np.ones_like(steps)
-        return np.maximum(parts.window_counts(steps, self._covered, self.stride), 1)
-
-    def _joins(self, index: Index) -> list[Join]:
-        return [Join(index, column, (self.null or {}).get(column)) for column in self.join]
-
-    def _chosen(self, names: Collection[str]) -> list[str]:
-        return [name for name in names if self.tensors is None or name in self.tensors]
+    def plans_by_example(self) -> bool:  # type: ignore[override]
+        return all(part.plans_by_example for part in (self.add or {}).values())
 
     def _own_tensors(self, index: Index) -> list[str]:
-        members = index.table.members if index.is_adopted else ()
-        return [name for name in self._chosen(index.table.tensors) if name not in members]
+        """A part takes the place of a tensor with its name."""
+        unread = [*(index.table.members if index.is_adopted else ()), *(self.add or ())]
+        chosen = [name for name in index.table.tensors if self.tensors is None or name in self.tensors]
+        return [name for name in chosen if name not in unread]
 
     def _members(self, index: Index) -> list[str]:
         """The members of adopted tars, such as `jpg`, are read only if they are named."""
@@ -96,103 +68,96 @@ class Windows(Recipe):
             return []
         return [name for name in index.table.members if name in (self.tensors or ())]
 
-    def _joined_tensors(self, join: Join) -> dict[str, str]:
-        """A join of which nothing is named would be pointless, so it is read whole."""
-        tensors = join.tensors()
-        is_narrowed = self._chosen(tensors) or not join.columns().keys().isdisjoint(self.columns)
-        return {name: tensors[name] for name in self._chosen(tensors)} if is_narrowed else tensors
+    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
+        preferred = [name for name in self.tensors or () if name not in self._members(index)]
+        return toolkit.main_tensor(index.table, clips, preferred)
+
+    def _of_windows(self, table: Table, clips: np.ndarray, name: str) -> np.ndarray:
+        """One of the arrays of Starts, in few bytes."""
+        rule = self._rule
+        assert rule
+        return by_chunks(lambda rows: getattr(Starts(rule, table, rows), name), clips)
+
+    def _length_of_each(self, table: Table, clips: np.ndarray) -> np.ndarray:
+        if self._rule is None:
+            return by_chunks(lambda rows: -(-table.steps(rows) // self.step), clips)
+        if len(self._rule.lengths) == 1:
+            return np.broadcast_to(self._rule.lengths, len(clips))
+        return self._of_windows(table, clips, "length")
+
+    def _unpadded_lengths(self, table: Table, clips: np.ndarray) -> np.ndarray:
+        def shorter(rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+            return np.minimum(-(-table.steps(rows) // self.step), lengths)
+
+        return by_chunks(shorter, clips, self._length_of_each(table, clips))
 
     def examples(self, index: Index, clips: np.ndarray) -> Examples:
         """What can be refused is refused now, on every rank, and not hours into an epoch on one of them."""
         table = index.table
+        parts = WindowParts(self, index)
+        parts.check_names(self._own_tensors(index))
+        self._check_tensors(index, clips)
+        if self.cuts is not None:
+            has_room = self._of_windows(table, clips, "counts") > 0
+            clips = leaving_out(table, clips, has_room, f"no window fits between the {self.cuts}")
+        clips = usable_clips(parts.all, clips)
+
+        if self.every is not None and len(clips):
+            return toolkit.repeated(clips, -(-table.steps(clips) // self.every))
+        if self.random_start or self._rule is None or not len(clips):
+            return Examples(clips)
+        starts = Starts(self._rule, table, clips)
+        start = starts.every()
+        return Examples(clips.repeat(starts.counts), start, start + starts.covered.repeat(starts.counts))
+
+    def _check_tensors(self, index: Index, clips: np.ndarray) -> None:
+        table = index.table
         if index.is_adopted:
             check_adopted_tensors(index, self._own_tensors(index), clips)
-        self._check_names(index)
-        for join in self._joins(index):
-            join.check(clips)
         if self.patch:
-            parts.check_patch_fits(table, self.main_tensor(index, clips), clips, self.patch)
-        if self.length or self.reference or self.step > 1:
+            toolkit.check_patch_fits(table, self.main_tensor(index, clips), clips, self.patch)
+        if self._rule or self.reference or self.step > 1 or self.every:
             timed_tensors = by_chunks(partial(table.over_time, len), clips)
             if not timed_tensors.all():
                 clip = table.ids(clips[[timed_tensors.argmin()]])[0]
                 raise ValueError(
                     f"Clip {clip} has no time axis to take a window from. Convert or index it with --time-axis."
                 )
-        if self._covered is None:
-            return Examples(clips)
-        if self.pad_value != 0:
-            self._check_pad_value(table, clips[by_chunks(table.steps, clips) < np.int64(self._covered)])
-        if self.random_start:
-            return Examples(clips)
-        return parts.every_window(clips, self._counts(table.steps(clips)), self._covered, self.stride)
-
-    def _check_names(self, index: Index) -> None:
-        table = index.table
-        joins = self._joins(index)
-        stored = [*table.tensors, *(name for join in joins for name in join.tensors())]
-        read = [*self._own_tensors(index), *(name for join in joins for name in self._joined_tensors(join))]
-        columns = [*table.info.columns, *(name for join in joins for name in join.columns())]
-        for option, known in (
-            ("tensors", stored),
-            ("columns", columns),
-            ("pad", read),
-            ("count", [*read, *(["reference"] if self.reference else [])]),
-            ("dropout", [*read, *self.join]),
-            ("null", list(self.join)),
-        ):
-            if unknown := [name for name in getattr(self, option) or () if name not in known]:
-                raise ValueError(
-                    f"{option} names {unknown[0]!r}, but can only name: {some(known, 40) or 'nothing here'}."
-                )
-
-    def _check_pad_value(self, table: Table, short_clips: np.ndarray) -> None:
-        """Their main tensor is sure to be padded."""
-        if not len(short_clips):
-            return
-        main = next(iter(table.time_axes(short_clips)))
-        types, _ = table.stored(main).types.distinct(table.holder(main).first[short_clips])
-        for tensor_type in filter(None, types if self._chosen([main]) else ()):
-            pad_bits(self.pad_value, torch_dtype(tensor_type.dtype), main)
-
-    def main_tensor(self, index: Index, clips: np.ndarray) -> str:
-        preferred = [name for name in self.tensors or () if name not in self._members(index)]
-        return parts.main_tensor(index.table, clips, preferred)
+        for name in self.aligned:
+            toolkit.items_a_step(table, name, clips)
+        if self._rule and self.pad_value != 0:
+            short_clips = clips[by_chunks(table.steps, clips) < self._rule.covered_by(self._rule.lengths[0])]
+            for name in {self.main_tensor(index, clips), *self.aligned} & set(self._own_tensors(index)):
+                toolkit.check_pad_value(table, name, short_clips, self.pad_value)
 
     def shapes(self, index: Index, examples: Examples) -> list[np.ndarray]:
         table, clips = index.table, examples.clip
-        pad = {key for name in self.pad or () for key in (name, f"{name}_mask")}
+        parts = WindowParts(self, index)
         timed = table.time_axes(clips)
-        names = self._own_tensors(index)
-        codes = []
-        if self.reference and (main := self.main_tensor(index, clips)) not in names:
-            codes += parts.shape_codes(table, main, clips, padded=True)
-        for name in names:
-            if name not in pad:
-                codes += parts.shape_codes(table, name, clips, padded=name in timed)
+        codes = parts.shapes(parts.references, clips)
+        for name in self._own_tensors(index):
+            if name in parts.padded:
+                codes.append(toolkit.type_codes(table, name, clips, free_axes=_with_axis_0(timed, name)))
             else:
-                codes.append(parts.type_codes(table, name, clips, free_axes=_with_axis_0(timed, name)))
-        for join in self._joins(index):
-            may_be_null = bool((self.dropout or {}).get(join.column))
-            for name, tensor in self._joined_tensors(join).items():
-                codes.append(join.shape_codes(tensor, clips, is_padded=name in pad, may_be_null=may_be_null))
-        return codes
+                codes += toolkit.shape_codes(table, name, clips, padded=name in timed)
+        codes += [toolkit.items_a_step(table, name, clips) for name in self.aligned]
+        if self._rule and len(self._rule.lengths) > 1:
+            codes.append(self._length_of_each(table, clips))
+        return codes + parts.shapes([*parts.joins, *parts.added], clips)
+
+    def _main_tokens(self, index: Index, clips: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        if self.patch:
+            return toolkit.patch_tokens(index.table, self.main_tensor(index, clips), clips, self.patch, steps)
+        return steps.astype(np.int64)
 
     def tokens(self, index: Index, examples: Examples) -> np.ndarray:
         table, clips = index.table, examples.clip
-        steps = self._taken_steps(table, clips) if self.length is None else np.full(len(clips), self.length)
+        steps = self._length_of_each(table, clips)
         main = next(iter(table.time_axes(clips).values()), None)
         if main and main.axis == 0 and (padded_steps := (self.pad or {}).get(main.name)):
             steps = np.full(len(clips), padded_steps)
-        return self._tokens_of(index, clips, steps) + self._further_tokens(index, examples, is_padded=True)
-
-    def _taken_steps(self, table: Table, clips: np.ndarray) -> np.ndarray:
-        return by_chunks(lambda rows: (-(-table.steps(rows) // self.step)).clip(0, self.length), clips)
-
-    def _tokens_of(self, index: Index, clips: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        if self.patch:
-            return parts.patch_tokens(index.table, self.main_tensor(index, clips), clips, self.patch, steps)
-        return steps.astype(np.int64)
+        further = (self.most_tokens(index, clips, key, is_packed=False) for key in self.count)
+        return sum(further, self._main_tokens(index, clips, steps))
 
     def packed_tokens(self, index: Index, examples: Examples) -> np.ndarray:
         """A clip that is shorter than the window is not padded, so it has fewer."""
@@ -202,103 +167,95 @@ class Windows(Recipe):
             raise ValueError(f"pack=True counts the tokens of {main}, so pad cannot fix its length. Use length.")
         if not self.patch and not table.time_axes(clips):
             raise ValueError(f"{main} has no time axis, so pack=True needs patch to count its tokens, as in (1, 2, 2).")
-        own = self._tokens_of(index, clips, self._taken_steps(table, clips))
-        return own + self._further_tokens(index, examples, is_padded=False)
+        further = (self.most_tokens(index, clips, key, is_packed=True) for key in self.count)
+        return sum(further, self._main_tokens(index, clips, self._unpadded_lengths(table, clips)))
 
-    def _further_tokens(self, index: Index, examples: Examples, *, is_padded: bool) -> Any:
-        """Those that `count` names. Where a draw decides the length, the longest counts."""
-        total: Any = 0
-        for name in self.count:
-            if name == "reference" and self.reference:
-                total += self._tokens_of(index, examples.clip, np.ones(len(examples), np.int64))
+    def most_tokens(self, index: Index, clips: np.ndarray, key: str, *, is_packed: bool) -> np.ndarray:
+        """Of one tensor or part of the batch. Where a draw decides the length, it is the longest."""
+        table = index.table
+        if key not in self._own_tensors(index):
+            part, host = WindowParts(self, index, is_packed=is_packed).owner_of(key)
+            lengths = part.most_tokens(host, clips, key)
+        elif key in self.aligned or key == next(iter(table.time_axes(clips)), None):
+            lengths = self._unpadded_lengths(table, clips) if is_packed else self._length_of_each(table, clips)
+        else:
+            covered = int(self._rule.covered_by(self._rule.lengths[-1])) if self._rule else None
+            lengths = toolkit.window_lengths(table, key, clips, covered)
+        if limit := (self.pad or {}).get(key):
+            return np.minimum(lengths, np.int64(limit)) if is_packed else np.full(len(clips), limit)
+        return np.asarray(lengths, np.int64)
+
+    def _window(self, table: Table, examples: Examples, draw: Draws) -> Window:
+        clips = examples.clip
+        steps = table.steps(clips)
+        if self._rule is None:
+            return Window(
+                clips=clips, start=toolkit.chosen(draw, "start", examples.starts(), steps), stop=steps, draw=draw
+            )
+
+        starts = Starts(self._rule, table, clips)
+        start = examples.starts()
+        if self.random_start and starts.counts.all():
+            start = starts.at(draw.below("start", starts.counts))
+        start = toolkit.chosen(draw, "start", start, np.maximum(steps - starts.covered, 0) + 1)
+        if self.cuts is not None and len(odd := clips[starts.crosses_a_cut(start)]):  # as `fetch` may ask
+            raise ValueError(f"That window of clip {table.ids(odd[:1])[0]} does not fit between its {self.cuts}.")
+        return Window(clips=clips, start=start, stop=start + starts.covered, draw=draw)
+
+    def _fields(self, index: Index, window: Window) -> dict[str, Field]:
+        table, clips = index.table, window.clips
+        fields = {name: Field(table, clips, name) for name in self._own_tensors(index) if any(table.has(name, clips))}
+        size = None
+        if self._rule:
+            size = AtLeast(self._rule.lengths[0]) if len(self._rule.lengths) > 1 else self._rule.lengths[0]
+        for number, (name, time) in enumerate(table.time_axes(clips).items()):
+            if name not in fields:
                 continue
-            lengths = self._lengths(index, examples.clip, name)
-            if limit := (self.pad or {}).get(name):
-                lengths = np.full(len(lengths), limit) if is_padded else np.minimum(lengths, limit)
-            total += lengths
-        return total
+            field = replace(fields[name], start=window.start, stop=window.stop, pad_value=self.pad_value)
+            if not number:
+                fields[name] = replace(field, step=self.step, pad_to={time.axis: size}, masks={"mask": time.axis})
+            elif name in self.aligned:
+                fields[name] = replace(field, step=self.step, pad_to={time.axis: size}, aligned=True)
+            else:
+                fields[name] = replace(field, pad_to={time.axis: None}, length=f"{name}_length")
+        return fields
 
-    def _lengths(self, index: Index, clips: np.ndarray, name: str) -> np.ndarray:
-        for join in self._joins(index):
-            if name not in index.table.tensors and name in join.tensors():
-                return join.longest(join.tensors()[name], clips)
-        return parts.window_lengths(index.table, name, clips, self._covered)
+    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+        return self._plan(WindowParts(self, index), index, examples, draw)
 
     def packed_plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         """Nothing is padded, and what is dropped is zeros."""
-        recipe = replace(self, pad_value=0) if self.pad_value != 0 else self
-        return recipe.plan(index, examples, draw)
+        if type(self).plan is not Windows.plan:  # a subclass has a plan of its own
+            return replace(self, pad_value=0).plan(index, examples, draw)
+        return self._plan(WindowParts(self, index, is_packed=True), index, examples, draw)
 
-    def _window(self, table: Table, examples: Examples, draw: Draws) -> tuple[np.ndarray, np.ndarray]:
-        steps = table.steps(examples.clip)
-        covered = self._covered
-        start = examples.starts()
-        if self.random_start and covered:
-            start = draw.below("start", self._counts(steps)) * self.stride
-        last_start = np.maximum(steps - (covered or 1), 0)
-        start = parts.chosen(draw, "start", start, last_start + 1)
-        return start, start + covered if covered else steps
-
-    def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
+    def _plan(self, parts: WindowParts, index: Index, examples: Examples, draw: Draws) -> Plan:
         table, clips = index.table, examples.clip
-        start, stop = self._window(table, examples, draw)
-        fields = {name: Field(table, clips, name) for name in self._own_tensors(index) if any(table.has(name, clips))}
-        columns = {name: parts.column(table, name, clips) for name in self.columns if name in table.info.columns}
-        own: dict[str, Any] = {"meta": table.meta(clips)}
-        drops = {name: parts.dropped(draw, f"{name}_dropped", rate) for name, rate in (self.dropout or {}).items()}
-        own |= {f"{name}_dropped": is_dropped for name, is_dropped in drops.items()}
+        window = self._window(table, examples, draw)
+        drops = {name: toolkit.dropped(draw, f"{name}_dropped", rate) for name, rate in (self.dropout or {}).items()}
+        own: dict[str, Any] = {"meta": table.meta(clips), **{f"{name}_dropped": drops[name] for name in drops}}
+        has_time = bool(table.time_axes(clips))
+        if has_time:
+            own["start"] = window.start
 
-        time_axes = table.time_axes(clips)
-        for number, (name, time) in enumerate(time_axes.items()):
-            if name in fields:
-                fields[name] = self._timed(fields[name], time.axis, start, stop, is_main=not number)
-        if time_axes:
-            own["start"] = start
-        if self.reference:
-            steps = parts.reference_steps(self.reference, table.steps(clips), start, draw)
-            own["reference"] = Field(table, clips, next(iter(time_axes)), start=steps, stop=steps + 1)
-            own["reference_start"] = steps
-        for join in self._joins(index):
-            joined_fields, joined_columns = self._joined(join, clips, draw, drops)
-            fields |= beside(fields, joined_fields)
-            columns |= joined_columns
+        stored: dict[str, Any] = self._fields(index, window)
+        joined = parts.plan(parts.joins, window, drops)
+        stored = with_pads(stored | beside(stored, joined), self.pad or {})
+        added = parts.plan([*parts.references, *parts.added], window, drops)
+        padded_added = with_pads(added, self.pad or {})
+        tokens = None
+        if parts.is_packed and self.count:
+            further = (parts.tokens(key, stored | padded_added, window) for key in self.count)
+            tokens = sum(further, self._main_tokens(index, clips, self._unpadded_lengths(table, clips)))
 
-        fields = with_pads(fields, self.pad or {})
-        tensors = with_drops(fields, drops)
+        tensors = with_drops(stored, drops, is_packed=parts.is_packed)
         tensors |= {name: member_field(table, clips, name) for name in self._members(index)}
-        plan = with_stored_tensors(own, tensors | beside(tensors, columns))
-        plan.window = (start, stop) if time_axes else None
-        plan.is_by_example = not hides_a_tensor(fields)
+        tensors |= beside(tensors, parts.plan(parts.columns, window, {}))
+        plan = with_stored_tensors(own | with_drops(padded_added, drops, is_packed=parts.is_packed), tensors)
+        plan.window = (window.start, window.stop) if has_time else None
+        plan.tokens = tokens
+        plan.is_by_example = added.is_by_example and not hides_a_tensor(stored | padded_added)
         return plan
-
-    def _timed(self, field: Field, axis: int, start: np.ndarray, stop: np.ndarray, *, is_main: bool) -> Field:
-        field.start = start
-        field.stop = stop
-        field.pad_value = self.pad_value
-        if is_main:
-            field.step = self.step
-            field.pad_to = {axis: self.length}
-            field.masks = {"mask": axis}
-        else:
-            field.pad_to = {axis: None}
-            field.length = f"{field.tensor}_length"
-        return field
-
-    def _joined(
-        self, join: Join, clips: np.ndarray, draw: Draws, drops: dict[str, np.ndarray]
-    ) -> tuple[dict[str, Field], dict[str, Any]]:
-        """The row's tensors and metadata. If it is to be dropped and has no null row, its tensors join `drops`."""
-        table, rows = parts.joined_rows(join.index, join.column, clips, draw, join.null)
-        is_dropped = drops.pop(join.column, np.zeros(len(rows), bool))
-        if join.null is not None:
-            rows = np.where(is_dropped, join.null, rows)
-        tensors = self._joined_tensors(join)
-        fields = {name: Field(table, rows, tensor) for name, tensor in tensors.items() if any(table.has(tensor, rows))}
-        columns = {name: parts.column(table, column, rows) for name, column in join.columns().items()}
-        if join.null is None and join.column in (self.dropout or {}):
-            drops |= {name: is_dropped | drops.get(name, False) for name in fields}
-            columns = {name: blanked(values, is_dropped) for name, values in columns.items()}
-        return fields, columns
 
 
 class WindowsAndMembers(Windows):

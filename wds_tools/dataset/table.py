@@ -42,8 +42,8 @@ def distinct_numbers(values: np.ndarray) -> tuple[list[int], np.ndarray]:
     return distinct(values.tolist())
 
 
-def _pace(tensor: str, letter: str, time: dict[str, TimeAxis]) -> int:
-    return getattr(time[tensor], letter) if tensor in time else 1
+def _pace(tensor: str, name: str, time: dict[str, TimeAxis]) -> int:
+    return getattr(time[tensor], name) if tensor in time else 1
 
 
 def parse_times(text: str) -> dict[str, TimeAxis]:
@@ -269,9 +269,9 @@ class Table:
         is_timed = self.over_time(is_time_axis, rows) > 0
         if not is_timed.any():
             return lengths
-        # A clip's first sample has only its own span, so the length follows from the pace, as in TimeAxis.at.
-        a, b, c = (self.over_time(partial(_pace, tensor, letter), rows) for letter in "abc")
-        timed_lengths = np.maximum((a * self.steps(rows) + b) // c, 0)
+        # A clip's first sample has only its own span, so the length follows from the pace, as in TimeAxis.length.
+        a, b, c, surplus = (self.over_time(partial(_pace, tensor, name), rows) for name in ("a", "b", "c", "surplus"))
+        timed_lengths = np.maximum((a * self.steps(rows) + b) // c, 0) + surplus
         return np.where(is_timed, timed_lengths, lengths)
 
     def _take(self, column: str, rows: Rows) -> Any:

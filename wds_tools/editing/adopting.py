@@ -17,7 +17,7 @@ from wds_tools.format.files import CARD, StoredFile, index_path, table_order
 from wds_tools.format.index import samples_to_arrow, tensor_names
 from wds_tools.format.manifest import ADOPTED, Adoption, Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, arrow_type, conform
-from wds_tools.format.timing import parse_time_rules
+from wds_tools.format.time_rules import parse_time_rules
 from wds_tools.processes import map_shards
 from wds_tools.sources.sidecars import check_timed_names
 from wds_tools.sources.split_names import splits_of_folders

@@ -11,7 +11,7 @@ from wds_tools.errors import BeingReplacedError, LostClaimError
 from wds_tools.format.files import StoredFile, first_revision_in, index_path
 from wds_tools.format.index import join_rows, samples_to_arrow
 from wds_tools.format.manifest import Adoption, TableInfo
-from wds_tools.format.timing import TimeOption, parse_time_rules, time_texts
+from wds_tools.format.time_rules import TimeOption, parse_time_rules, time_texts
 from wds_tools.processes import map_shards
 from wds_tools.sources.text import check_encoding
 from wds_tools.storage import Files, Location, StorageOptions, open_store

@@ -17,7 +17,7 @@ from wds_tools.editing.dropping import check_main_tensors
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_TENSORS, HIDE
 from wds_tools.format.files import ADDED, StoredFile, index_path, shard_path
-from wds_tools.format.index import ABSENT, SAMPLE_COLUMNS, encode_index, join_rows
+from wds_tools.format.index import ABSENT, SAMPLE_COLUMNS, encode_index, join_rows, needs_format_3
 from wds_tools.format.manifest import ADOPTED, TableInfo
 from wds_tools.format.tensors import parse_type
 from wds_tools.units import counted, show_size, some
@@ -167,4 +167,5 @@ def _added_table(draft: Draft, source: Dataset, theirs: _Clips, used: np.ndarray
     path = index_path(name, draft.revision)
     draft.files[path] = bytes(encode_index(join_rows([index], columns)))
     file = StoredFile.holding(draft.files[path], path=path, rows=len(index), revision=draft.revision)
-    return Table(name, TableInfo(columns=columns, shards=shards, index=(file,)), index), copies, added_rows
+    info = TableInfo(columns=columns, shards=shards, index=(file,), has_format_3_samples=needs_format_3(index))
+    return Table(name, info, index), copies, added_rows

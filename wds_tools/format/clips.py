@@ -90,7 +90,7 @@ class CheckedClip:
             main = self.time[0]
             check_steps(main.name, self.tensors[main.name].bits.shape, main.axis)
         for each in self.time:
-            if not self.steps or (each.at(0), each.at(self.steps)) != (0, self._length(each)):
+            if not self.steps or (each.at(0), each.length(self.steps)) != (0, self._length(each)):
                 raise DataError(f"{each.name} has {self._length(each)} items, which do not fit {self.steps} steps")
 
     def _length(self, time: TimeAxis) -> int:
@@ -109,5 +109,6 @@ class CheckedClip:
             stop = min(start + length, self.steps)
             tensors = {name: tensor for name, tensor in self.tensors.items() if not start and name not in timed}
             for name, each in timed.items():
-                tensors[name] = self.tensors[name].cut(each.axis, each.at(start), each.at(stop))
+                first, end = each.within(start, self.steps), each.within(stop, self.steps)
+                tensors[name] = self.tensors[name].cut(each.axis, first, end)
             yield Span(start, stop, tensors)

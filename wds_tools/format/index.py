@@ -1,5 +1,6 @@
 """The index's rows and columns: one row a sample, four columns a tensor."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError
 from wds_tools.format.metadata import Columns, arrow_type
+from wds_tools.format.timing import time_from_json
 
 MAX_TENSOR_NAMES = 4096
 ABSENT = "absent"  # the type of a tensor that the source declares but this clip lacks
@@ -132,6 +135,12 @@ def _as_list(column: Any) -> list[Any]:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     return list(column.to_pylist())
+
+
+def needs_format_3(rows: Any) -> bool:
+    """Whether any of these samples has what readers of earlier formats would misread."""
+    times = pc.unique(rows["time"].cast(pa.string())).to_pylist()
+    return any(axis.surplus or axis.rule for text in times for axis in time_from_json(json.loads(text)))
 
 
 def is_repetitive(column: str) -> bool:

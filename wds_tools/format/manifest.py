@@ -29,6 +29,7 @@ class TableInfo:
     joined_index: tuple[StoredFile, ...] = ()  # each repeats the rows of a run of small index files
     numbered_by_id: tuple[int, ...] = ()  # revisions whose shared rows several ranks wrote, and so not in order
     columns_since: dict[str, int] = field(default_factory=dict)  # for each column that an append brought, its revision
+    has_format_3_samples: bool = False
 
     @property
     def samples(self) -> int:
@@ -92,7 +93,7 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest that can describe it, so that earlier releases go on reading what uses nothing new."""
-        if any(table.columns_since for table in self.tables.values()):
+        if any(table.columns_since or table.has_format_3_samples for table in self.tables.values()):
             return 3
         has_gaps = any(table.numbered_by_id for table in self.tables.values())
         return 2 if self.edits or has_gaps or self.adoption else 1
@@ -170,7 +171,7 @@ class Manifest:
         document |= asdict(replace(self, edits=()))
         del document["edits"]
         for table in document["tables"].values():  # type: ignore[attr-defined]
-            for name in ("joined_index", "numbered_by_id", "columns_since"):
+            for name in ("joined_index", "numbered_by_id", "columns_since", "has_format_3_samples"):
                 if not table[name]:
                     del table[name]
         if not self.group_by:

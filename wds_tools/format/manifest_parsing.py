@@ -129,6 +129,7 @@ def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
         joined_index=joined,
         numbered_by_id=numbered,
         columns_since=since,
+        has_format_3_samples=bool(document.get("has_format_3_samples")),
     )
     for files in (index, table.fewest_index_files()):
         _need(table.samples == sum(file.samples for file in files), f"a sample count of {name}")

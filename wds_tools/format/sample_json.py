@@ -52,4 +52,4 @@ def _time_json(index_text: str) -> str:
     axes = time_from_json(json.loads(index_text))
     if time_to_text(axes) != index_text:
         raise DataError(f"{index_text[:80]} is not a list of time axes")
-    return _JSON.encode([each._asdict() for each in axes])
+    return _JSON.encode([each.as_json() for each in axes])

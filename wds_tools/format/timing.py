@@ -1,9 +1,7 @@
 """Time axes: how the tensors of a clip keep pace with its main one."""
 
 import json
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,27 +9,47 @@ from wds_tools.errors import DataError
 
 
 class TimeAxis(NamedTuple):
-    """Main step t begins at index `max(0, (a·t + b) // c)` along `axis` of tensor `name`."""
+    """Main step t begins at index `max(0, (a·t + b) // c)` along `axis` of tensor `name`.
+
+    Args:
+        surplus: How many more items the tensor has than that gives for the clip's end, or fewer if it is negative.
+            Further items belong to the last step.
+        rule: What followed the axis in `--time-axis`, such as `causal4:rate=16`, if a, b and c do not tell it.
+    """
 
     name: str
     axis: int
     a: int = 1
     b: int = 0
     c: int = 1
+    surplus: int = 0
+    rule: str = ""
 
     @property
     def counts_steps(self) -> bool:
         """Whether it has one item for each step, as a main tensor does."""
-        return self.a == self.c and not self.b
+        return self.a == self.c and not self.b and not self.surplus
 
     def as_rule(self) -> str:
         """As a user would give it to --time-axis."""
-        return f"{self.name}={self.axis}:causal{self.a}" if self.b else f"{self.name}={self.axis}"
+        rule = self.rule or (f"causal{self.a}" if self.b else "")
+        return f"{self.name}={self.axis}:{rule}" if rule else f"{self.name}={self.axis}"
 
-    def at(self, step: Any) -> Any:
-        """The index at which `step` begins. Takes an int or an array."""
-        index = (self.a * step + self.b) // self.c
-        return index * (index > 0)
+    def as_json(self) -> dict[str, Any]:
+        """Without the fields of format 3, unless it needs them."""
+        return {name: value for name, value in self._asdict().items() if value or name not in ("surplus", "rule")}
+
+    def at(self, step: int) -> int:
+        """The index at which `step` begins, if the clip goes on that far."""
+        return max((self.a * step + self.b) // self.c, 0)
+
+    def length(self, steps: int) -> int:
+        """In a clip of that many steps."""
+        return self.at(steps) + self.surplus
+
+    def within(self, step: int, steps: int) -> int:
+        """`at`, in a clip of that many steps."""
+        return self.length(steps) if step >= steps else min(self.at(step), self.length(steps))
 
 
 def time_to_text(time: Sequence[TimeAxis]) -> str:
@@ -40,78 +58,20 @@ def time_to_text(time: Sequence[TimeAxis]) -> str:
 
 @lru_cache(256)
 def _time_text(time: tuple[TimeAxis, ...]) -> str:
-    return json.dumps([each._asdict() for each in time], separators=(",", ":"))
+    return json.dumps([each.as_json() for each in time], separators=(",", ":"))
 
 
 def time_from_json(items: Any) -> tuple[TimeAxis, ...]:
     if not isinstance(items, list):
         raise DataError("time must be a list")
-    axes = []
-    for item in items:
-        match item:
-            case {"name": str(name), "axis": int(axis), "a": int(a), "b": int(b), "c": int(c)} if min(axis, a) >= 0 < c:
-                axes.append(TimeAxis(name, axis, a, b, c))
-            case _:
-                raise DataError("each item of time needs a name and whole numbers axis, a, b and c")
-    return tuple(axes)
+    return tuple(map(_axis_from_json, items))
 
 
-class TimeRule(NamedTuple):
-    """What a user says of one tensor. `causal` is 0 when it keeps pace in proportion to its length."""
-
-    name: str
-    axis: int
-    causal: int
-
-
-TimeOption = Sequence[str] | Mapping[str, int | str]
-
-
-def time_texts(option: TimeOption) -> tuple[str, ...]:
-    if isinstance(option, Mapping):
-        return tuple(f"{name}={axis}" for name, axis in option.items())
-    return (option,) if isinstance(option, str) else tuple(option)
-
-
-def parse_time_rules(option: TimeOption) -> tuple[TimeRule, ...]:
-    rules = []
-    for text in time_texts(option):
-        match = re.fullmatch(r"(.+)=(-?\d+)(?::causal([1-9]\d*))?", text)
-        if not match:
-            raise ValueError(f"Time axis {text!r} should look like video=1 or actions=0:causal4.")
-        rules.append(TimeRule(match[1], int(match[2]), int(match[3] or 0)))
-    if len({rule.name for rule in rules}) < len(rules):
-        raise ValueError("A tensor has one time axis, but one is named twice.")
-    if rules and rules[0].causal:
-        raise ValueError(f"{rules[0].name} is named first, so it is the main tensor and cannot be causal.")
-    return tuple(rules)
-
-
-def resolve_time(rules: Sequence[TimeRule], shapes: Mapping[str, tuple[int, ...]]) -> tuple[TimeAxis, ...]:
-    """The time axes of a clip with these tensors. It has none if it lacks every tensor named."""
-    present = [rule for rule in rules if rule.name in shapes]
-    if present and present[0] is not rules[0]:
-        raise DataError(f"it has {present[0].name} but not the main tensor, {rules[0].name}. Check --time-axis")
-    axes = []
-    steps = 0
-    for rule in present:
-        shape = shapes[rule.name]
-        if not -len(shape) <= rule.axis < len(shape):
-            raise DataError(f"{rule.name} has shape {list(shape)}, so no axis {rule.axis}. Check --time-axis")
-        length = shape[rule.axis]
-        steps = steps or length  # the main tensor comes first
-        if not steps:
-            raise DataError(f"the main tensor, {rule.name}, is empty along its time axis")
-        axes.append(TimeAxis(rule.name, rule.axis % len(shape), *_pace(rule, length, steps)))
-    return tuple(axes)
-
-
-def _pace(rule: TimeRule, length: int, steps: int) -> tuple[int, int, int]:
-    """A TimeAxis's a, b and c, for a tensor of `length` items beside a main one of `steps`."""
-    if not rule.causal:
-        common = math.gcd(length, steps)
-        return length // common, 0, steps // common
-    needed = rule.causal * (steps - 1) + 1
-    if length != needed:
-        raise DataError(f"{rule.name} has {length} items, but causal{rule.causal} needs {needed} beside {steps} steps")
-    return rule.causal, 1 - rule.causal, 1
+def _axis_from_json(item: Any) -> TimeAxis:
+    match item:
+        case {"name": str(name), "axis": int(axis), "a": int(a), "b": int(b), "c": int(c)} if min(axis, a) >= 0 < c:
+            surplus = item.get("surplus", 0)
+            rule = item.get("rule", "")
+            if type(surplus) is int and isinstance(rule, str):
+                return TimeAxis(name, axis, a, b, c, surplus, rule)
+    raise DataError("each item of time needs a name and whole numbers axis, a, b and c")

@@ -93,11 +93,23 @@ def facts_text(facts: Facts) -> str:
     return "\n\n".join(paragraphs)
 
 
+def _pace_or_checksum(facts: Facts) -> str:
+    """Only a whole clip has paces. Its checksums are those of its spans."""
+    if "time_axis" not in facts:
+        return str(facts["checksum"])
+    words = [f"time on axis {facts['time_axis']}", f"{facts['items_a_step']:g} a step"]
+    if facts["causal"]:
+        words.append(f"causal{facts['causal']}")
+    if facts["rate"]:
+        words.append(f"{facts['rate']:g} {'frames' if facts['causal'] else 'items'} a second")
+    return ", ".join([*words, counted(facts["spans"], "span")])
+
+
 def sample_text(facts: Facts) -> str:
     head = f"{facts['key']} in {facts['shard']}: clip {facts['clip']}, span {facts['start']}-{facts['stop']}"
     lines = [printable(head)]
     rows = [
-        (printable(name), printable(type_text(each)), show_size(each["size"]), each["checksum"])
+        (printable(name), printable(type_text(each)), show_size(each["size"]), _pace_or_checksum(each))
         for name, each in facts["tensors"].items()
     ]
     if rows:

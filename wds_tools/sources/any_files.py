@@ -11,7 +11,7 @@ from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.metadata import MAX_DEPTH
 from wds_tools.format.structure import BARE, STRUCTURE, Flattened, Node, is_flat
-from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
+from wds_tools.format.time_rules import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.clip_files import (
@@ -178,11 +178,11 @@ class AnyFiles(Layout):
         if not tensors:
             raise DataError("it holds no tensor. Move it out of the source")
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        for main in resolve_time(self._rules, shapes)[:1]:
-            check_steps(main.name, shapes[main.name], main.axis)
         meta = loaded.headers | loaded.flat.values
         for path in sidecars_of(file_sets, clip):
             meta |= sidecar_columns(self, path, {*meta, STRUCTURE})
+        for main in resolve_time(self._rules, shapes, meta)[:1]:
+            check_steps(main.name, shapes[main.name], main.axis)
         if not is_flat(loaded.structure):
             meta[STRUCTURE] = json.dumps(loaded.structure, separators=(",", ":"), ensure_ascii=False)
         sizes, stamps = zip(*(size_and_stamp(path) for _, path in files), strict=True)
@@ -227,12 +227,12 @@ class AnyFiles(Layout):
             raise DataError(f"{error}, or pass --drop-objects to store None in place of the rest") from None
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
-        return (attempt(entry.origin, self._read, entry.ref) for entry in entries)
+        return (attempt(entry.origin, self._read, entry) for entry in entries)
 
-    def _read(self, files: ClipFiles) -> Clip:
-        tensors = self._load(files, shapes_only=False).flat.tensors
+    def _read(self, entry: Entry) -> Clip:
+        tensors = self._load(entry.ref, shapes_only=False).flat.tensors
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        return Clip(tensors=tensors, time=resolve_time(self._rules, shapes))
+        return Clip(tensors=tensors, time=resolve_time(self._rules, shapes, entry.meta))
 
 
 def _bytes_in(tensor: Any) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from wds_tools.errors import DataError, StoreError, attempt
 from wds_tools.format.clips import Clip
-from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
+from wds_tools.format.time_rules import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.sources.arrow import cells
 from wds_tools.sources.arrow.files import SUFFIXES, ArrowFiles, RowGroup, is_lance
 from wds_tools.sources.arrow.paths import partition_columns, split_of
@@ -185,9 +185,9 @@ class ArrowRows(Layout):
                 batch = next(batches, None)  # type: ignore[assignment]
                 if batch is None:
                     raise DataError(f"{entry.origin}: the row is gone. Do not change a source while it converts")
-            yield attempt(entry.origin, self._clip, columns, batch, entry.ref - first)
+            yield attempt(entry.origin, self._clip, columns, batch, entry.ref - first, entry.meta)
 
-    def _clip(self, columns: _Columns, batch: Any, row: int) -> Clip:
+    def _clip(self, columns: _Columns, batch: Any, row: int, meta: dict[str, Any]) -> Clip:
         flat = self.precedent.flat_tensors if self.precedent else ()
         tensors = {}
         for name in columns.nested:
@@ -196,7 +196,7 @@ class ArrowRows(Layout):
         for name, (shape, label) in zip(columns.triplets, types, strict=True):
             tensors[name] = cells.triplet_tensor(name, cells.cell_buffer(batch[f"{name}_bytes"][row]), shape, label)
         shapes = {name: tensor.bits.shape for name, tensor in tensors.items() if tensor}
-        return Clip(tensors=tensors, time=resolve_time(self._rules, shapes))
+        return Clip(tensors=tensors, time=resolve_time(self._rules, shapes, meta))
 
 
 def _small_cells(group: RowGroup, columns: _Columns) -> Iterator[dict[str, Any] | DataError]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip, check_steps
-from wds_tools.format.timing import TimeOption, parse_time_rules, resolve_time, time_texts
+from wds_tools.format.time_rules import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, option
 from wds_tools.sources.files import SourcePath
@@ -79,11 +79,11 @@ class SafetensorsFolder(Layout):
         clip = name[: -len(_SUFFIX)]
         tensors.update(file.shapes)
         kinds.add(name, file.shapes)
-        for main in resolve_time(self._rules, file.shapes)[:1]:
-            check_steps(main.name, file.shapes[main.name], main.axis)
         meta: dict[str, Any] = dict(file.metadata)
         for sidecar in self._sidecars(clip):
             meta |= sidecar_columns(self, sidecar, meta)
+        for main in resolve_time(self._rules, file.shapes, meta)[:1]:
+            check_steps(main.name, file.shapes[main.name], main.axis)
         table = split_by_hash(clip, self.val_fraction)
         return Entry(table=table, id=clip, size=file.size, meta=meta, ref=name, origin=str(file.path), stamp=file.stamp)
 
@@ -95,8 +95,8 @@ class SafetensorsFolder(Layout):
                 yield self._folder / name
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Clip | DataError]:
-        return (attempt(entry.origin, self._read, entry.ref) for entry in entries)
+        return (attempt(entry.origin, self._read, entry) for entry in entries)
 
-    def _read(self, name: str) -> Clip:
-        file = TensorFile(self._folder / name)
-        return Clip(tensors=file.tensors(), time=resolve_time(self._rules, file.shapes))
+    def _read(self, entry: Entry) -> Clip:
+        file = TensorFile(self._folder / entry.ref)
+        return Clip(tensors=file.tensors(), time=resolve_time(self._rules, file.shapes, entry.meta))

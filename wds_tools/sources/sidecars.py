@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from wds_tools.format.timing import TimeRule
+from wds_tools.format.time_rules import TimeRule
 from wds_tools.sources.base import Layout
 from wds_tools.sources.files import SourcePath
 from wds_tools.units import some
@@ -13,7 +13,7 @@ from wds_tools.units import some
 TIME_AXIS_OPTION = (
     (),
     "NAME=AXIS",
-    "a tensor's time axis; the first named is the main one; AXIS:causal4 for 4T-3 items",
+    "a tensor's time axis; the first named is the main one; add :causal4 for 4T-3 frames, :rate=25 for a rate",
 )
 VAL_FRACTION_OPTION = (0.0, "F", "share of clips to hold out, chosen by a hash of their names", float)
 

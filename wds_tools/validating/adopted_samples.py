@@ -11,7 +11,8 @@ from wds_tools.format.metadata import Columns, conform, plain
 from wds_tools.format.sample_json import MAX_JSON_BYTES
 from wds_tools.format.tar_reader import Member
 from wds_tools.format.tensors import parse_type
-from wds_tools.format.timing import parse_time_rules, resolve_time, time_to_text
+from wds_tools.format.time_rules import parse_time_rules, resolve_time
+from wds_tools.format.timing import time_to_text
 from wds_tools.sources.text import TextReader
 from wds_tools.validating.any_samples import AnySamples
 from wds_tools.validating.shard import Payload
@@ -70,7 +71,7 @@ class AdoptedSamples(AnySamples):
         types = {name: parse_type(stored.type) for name, stored in sample.tensors.items()}
         shapes = {name: tensor_type.shape for name, tensor_type in types.items() if tensor_type}
         try:
-            axes = resolve_time(self._rules, shapes)
+            axes = resolve_time(self._rules, shapes, sample.meta)
         except DataError as error:
             self.fault(str(error), "")
             return

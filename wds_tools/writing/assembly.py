@@ -14,7 +14,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format.card import dataset_card
 from wds_tools.format.files import CARD, StoredFile, family, index_path, joined_index_path, shard_path, unstaged_path
-from wds_tools.format.index import AUDIO, encode_index, join_rows
+from wds_tools.format.index import AUDIO, encode_index, join_rows, needs_format_3
 from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, check_appendable
 from wds_tools.format.tensors import parse_type
@@ -49,6 +49,8 @@ def commit_receipts(
             moves |= shard_moves
             moves[transaction.files.place(index.path)] = index.path
             info = replace(info, shards=(*info.shards, *shards), index=(*info.index, index))
+            if needs_format_3(rows):
+                info = replace(info, has_format_3_samples=True)
             if not family(name):
                 members |= _members_in(rows)
         if info.shards:

@@ -15,7 +15,7 @@ from wds_tools.format.files import SHARED, check_table_name, family
 from wds_tools.format.keys import Stems
 from wds_tools.format.metadata import leaves_of, plain
 from wds_tools.format.shard_writer import check_member_sizes
-from wds_tools.format.timing import TimeOption, resolve_time, time_texts
+from wds_tools.format.time_rules import TimeOption, resolve_time, time_texts
 from wds_tools.storage import Location, StorageOptions, open_store
 from wds_tools.units import parse_size
 from wds_tools.writing.already_stored import AlreadyStored
@@ -199,7 +199,8 @@ class DatasetWriter:
         values = plain(dict(meta or {}))
         is_clip = not family(table)
         if is_clip and self._rules:
-            clip.set_time(resolve_time(self._rules, {key: tensor.shape for key, tensor in clip.tensors.items()}))
+            shapes = {key: tensor.shape for key, tensor in clip.tensors.items()}
+            clip.set_time(resolve_time(self._rules, shapes, values))
             if not clip.time:
                 raise DataError(f"it lacks the main tensor, {self._rules[0].name}. Check time_axis")
         if is_clip:

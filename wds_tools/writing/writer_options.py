@@ -9,7 +9,7 @@ import numpy as np
 from wds_tools.dataset.opened import Dataset
 from wds_tools.format.files import SHARED, check_table_name
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE
-from wds_tools.format.timing import TimeRule, parse_time_rules
+from wds_tools.format.time_rules import TimeRule, parse_rule, parse_time_rules
 from wds_tools.units import require_integer
 from wds_tools.writing.writer_job import WriterJob, written_digest
 
@@ -68,7 +68,7 @@ def time_rules(job: WriterJob, dataset: Dataset | None) -> tuple[TimeRule, ...]:
     axes = table.time_axes(np.arange(len(table)))
     for name in dataset.manifest.overlay.tensors:
         if name in axes:
-            (rules[name],) = parse_time_rules([axes[name].as_rule()])
+            rules[name] = parse_rule(axes[name].as_rule())
         else:
             rules.pop(name, None)
     main = next(iter(axes), None)

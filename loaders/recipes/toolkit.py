@@ -1,4 +1,4 @@
-"""Small steps that recipes are made of. Those in `__all__` are for users' recipes too; see docs/extending.md."""
+"""Small functions that recipes and parts are made of. `loaders.parts` offers some of them to users."""
 
 import numbers
 from collections.abc import Sequence
@@ -7,10 +7,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
-from loaders.planning.field import Field
+from loaders.planning.bounds import Bounds
+from loaders.planning.dtypes import pad_bits, torch_dtype
+from loaders.planning.field import Field, in_its_holder
+from loaders.planning.placement import place
 from loaders.recipes.base import Examples, Index
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
@@ -18,8 +23,6 @@ from wds_tools.format.files import SHARED
 from wds_tools.format.tensors import TensorType
 from wds_tools.format.timing import TimeAxis
 from wds_tools.units import require_integer, some
-
-__all__ = ["column", "dropped", "joined_rows", "padded", "patch_tokens", "reference_steps", "shape_codes"]
 
 REFERENCES = ("first", "random", "before")
 NUMBER_TYPES = {"int": np.int64, "uint": np.uint64, "float": np.float64, "bool": np.bool_}
@@ -205,6 +208,11 @@ def _patch_tokens(
     return tokens
 
 
+def step_tokens(table: Table, rows: np.ndarray, patch: Sequence[int] | None, steps: np.ndarray) -> np.ndarray:
+    """Those of so many steps of the main tensor. Without a patch, a step is one token."""
+    return patch_tokens(table, main_tensor(table, rows), rows, patch, steps) if patch else steps.astype(np.int64)
+
+
 def latent_tokens(
     table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int] | None, steps: np.ndarray | None = None
 ) -> np.ndarray:
@@ -230,9 +238,54 @@ def window_lengths(table: Table, tensor: str, rows: np.ndarray, steps: int | Non
         return whole
 
     def most(time: dict[str, TimeAxis]) -> int:
-        return -(-time[tensor].a * steps // time[tensor].c) if tensor in time else np.iinfo(np.int32).max
+        if tensor not in time:
+            return np.iinfo(np.int32).max
+        return -(-time[tensor].a * steps // time[tensor].c) + max(time[tensor].surplus, 0)
 
     return np.minimum(whole, by_chunks(partial(table.over_time, most), rows))
+
+
+def field_lengths(field: Field) -> np.ndarray:
+    """Each example's length along its time axis, or else axis 0, if it were not padded."""
+    unpadded = in_its_holder(replace(field, as_list=True))
+    placement, _ = place(field.tensor, unpadded, 0, Bounds([len(field.rows)]), False)
+    return placement.stacking.kept[:, time_axis(field.table, field.tensor, np.asarray(field.rows))]
+
+
+def items_a_step(table: Table, tensor: str, rows: np.ndarray) -> np.ndarray:
+    """For each clip, if that is a whole number. Otherwise it raises."""
+
+    def whole_number(time: dict[str, TimeAxis]) -> int:
+        return time[tensor].a // time[tensor].c if tensor in time and not time[tensor].a % time[tensor].c else 0
+
+    table.stored(tensor)  # refuses a name that the table lacks
+    counts = by_chunks(partial(table.over_time, whole_number), rows)
+    if not counts.all():
+        (row,) = rows[[counts.argmin()]]
+        time = table.time(row).get(tensor)
+        has = f"{time.a / time.c:.4g} items a step" if time else "no time axis"
+        raise ValueError(
+            f"{tensor} has {has} in clip {table.ids([row])[0]}, so it cannot have one entry for each step. That needs "
+            "a time axis with a whole number of items a step. Take it as a plain timed tensor instead."
+        )
+    return counts
+
+
+def check_pad_value(table: Table, tensor: str, rows: np.ndarray, pad_value: float) -> None:
+    if pad_value != 0 and len(rows):
+        types, _ = table.stored(tensor).types.distinct(table.holder(tensor).first[rows])
+        for tensor_type in filter(None, types):
+            pad_bits(pad_value, torch_dtype(tensor_type.dtype), tensor)
+
+
+def list_lengths(table: Table, name: str, rows: np.ndarray) -> np.ndarray:
+    """Of a column of lists, in which null counts as empty."""
+    values = table.column(name, rows)
+    if pa.types.is_null(values.type):
+        return np.zeros(len(rows), np.int64)
+    if not pa.types.is_large_list(values.type):
+        raise ValueError(f"The column {name} must hold lists, but clip {table.ids(rows[:1])[0]} has a {values.type}.")
+    return np.asarray(pc.list_value_length(values).fill_null(0))
 
 
 def check_patch_fits(table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int]) -> None:
