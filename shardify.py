@@ -91,6 +91,20 @@ def _copy(options: Options) -> object:
     return copy_dataset(**options)
 
 
+def _export(options: Options) -> object:
+    from wds_tools.editing.exporting import export
+
+    return export(**options)
+
+
+def _stats(options: Options) -> object:
+    from wds_tools.inspecting.statistics import stats
+
+    as_json = options.pop("json")
+    found = stats(**options)
+    return json.dumps(found.to_json()) if as_json else found
+
+
 def _conditions(texts: list[str] | None) -> list[Any] | None:
     from wds_tools.dataset.where import parse_condition
 
@@ -202,6 +216,8 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
 def _add_writing_options(add: Callable[..., object]) -> None:
     add("--shard-size", metavar="SIZE", help="the size to aim for (default: 512MB)")
     add("--span", type=int, metavar="N", help="steps of the main tensor in a sample (default: the layout's choice)")
+    add("--shrink", action="store_true", help="store in fewer bytes what can be, with the same batches")
+    add("--cast", action="append", metavar="NAME=DTYPE", help="store a float32 tensor as bfloat16 or float16, rounded")
     add("--workers", type=int, metavar="N", help="processes (default: one a core, as far as memory allows)")
     add("--skip-bad", action="store_true", help="leave out and list clips whose data is at fault")
     add("--append", action="store_true", help="add the clips that the dataset at DEST lacks")
@@ -352,6 +368,20 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     add("location", metavar="DATASET")
     add("dest", metavar="DEST")
     add("--overwrite", action="store_true", help="replace the dataset at DEST")
+
+    add = command("stats", _stats, "Find a tensor's mean and spread for each channel.", "latents video").add_argument
+    add("dataset", metavar="DATASET")
+    add("tensor", metavar="TENSOR")
+    add("--axis", type=int, default=0, metavar="N", help="whose indexes are told apart (default: 0)")
+    add("--split", default="train", help="or shared/NAME (default: train)")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core)")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("export", _export, "Write whole clips as plain files or tars.", "latents files").add_argument
+    add("dataset", metavar="DATASET")
+    add("dest", metavar="DEST", help="a new folder or URL")
+    add("--to", default="files", metavar="FORM", help="files or webdataset (default: files)")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core)")
 
     add = command(
         "bench",

@@ -120,7 +120,7 @@ def test_padding_takes_as_many_operations_for_any_batch_size(rows):
 
     def operations(batch_size):
         dataset = loaders.ShardDataset(rows.dest, batch_size=batch_size)
-        parcel = next(read_pass(dataset.schedule, dataset.schedule.settled(Cursor()), parcel_pool=BufferPool()))
+        parcel = next(read_pass(dataset.schedule, dataset.schedule.settled(Cursor()), parcel_pool=BufferPool())).batch
         with Counting() as counting:
             unpack(parcel.contents, parcel.buffer)
         return counting.count

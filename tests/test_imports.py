@@ -20,7 +20,7 @@ def imported_by(path):
         ("wds_tools/**/*.py", ("loaders", "shardify", "benchmarks"), ()),
         ("loaders/**/*.py", ("shardify", "benchmarks"), ()),
         ("loaders/**/*.py", ("wds_tools.sources",), ("stream_spans.py",)),
-        ("wds_tools/**/*.py", ("torch",), ("torch_files.py", "tensors.py")),  # the second if given a tensor
+        ("wds_tools/**/*.py", ("torch",), ("torch_files.py", "tensors.py", "to_torch.py")),  # the second if given one
         ("wds_tools/format/*.py", ("wds_tools.converting", "wds_tools.sources", "wds_tools.validating"), ()),
         ("loaders/order/*.py", ("torch", "wds_tools", "os", "random"), ()),
         ("loaders/planning/*.py", ("wds_tools.storage", "os"), ()),
@@ -60,6 +60,6 @@ def test_only_compat_reaches_into_another_objects_private_names():
     for path in REPOSITORY.glob("loaders/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
-            if is_private and getattr(node.value, "id", "") != "self":
+            if is_private and getattr(node.value, "id", "") != "self" and node.attr != "_replace":  # NamedTuple's
                 reaching.add(path.name)
     assert reaching == {"compat.py"}

@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from wds_tools.converting.run import convert
     from wds_tools.dataset.opened import open_dataset
     from wds_tools.editing.change import edit
+    from wds_tools.editing.exporting import export
     from wds_tools.editing.repacking import repack
     from wds_tools.format.clips import Clip
     from wds_tools.format.timing import TimeAxis
+    from wds_tools.inspecting.statistics import stats
     from wds_tools.joining import join_spans
     from wds_tools.sources.base import Entry, Source
     from wds_tools.validating.run import validate
@@ -29,9 +31,11 @@ __all__ = [
     "commit",
     "convert",
     "edit",
+    "export",
     "join_spans",
     "open_dataset",
     "repack",
+    "stats",
     "validate",
 ]
 
@@ -46,9 +50,11 @@ _HOMES = {
     "commit": "writing.commit",
     "convert": "converting.run",
     "edit": "editing.change",
+    "export": "editing.exporting",
     "join_spans": "joining",
     "open_dataset": "dataset.opened",
     "repack": "editing.repacking",
+    "stats": "inspecting.statistics",
     "validate": "validating.run",
 }
 

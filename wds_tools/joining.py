@@ -13,6 +13,7 @@ from wds_tools.dataset.opened import open_dataset
 from wds_tools.errors import DataError
 from wds_tools.format.keys import make_key, split_key, stem_of
 from wds_tools.format.members import parse_json
+from wds_tools.format.sample_json import indexed_type, originals_in
 from wds_tools.format.tensors import RawTensor, build_header, read_header
 from wds_tools.format.timing import time_from_json
 from wds_tools.storage.base import redact
@@ -69,13 +70,16 @@ def _joined(spans: list[RawSample], stem: str, stop: int) -> RawSample:
             f"{_origin(spans[-1])} ends at step {stop}, but its clip has {steps}, so a span is missing. "
             f"{_PLACE_IT_FIRST}"
         )
-    if len(spans) == 1:
+    if len(spans) == 1 and b'"original":' not in first["json"]:
         return first
     try:
         about = parse_json(first["json"]) | {"stop": stop}
+        about.pop("original", None)
         tensors = _joined_tensors(spans, {each.name: each.axis for each in time_from_json(about["time"])})
     except (DataError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{_origin(first)}: its spans do not fit together ({error}). Run shardify validate.") from None
+    if "safetensors" not in first:
+        return first
     header, order = build_header({name: tensor.type for name, tensor in tensors.items()})
     return first | {
         "__key__": make_key(stem, 0, stop),
@@ -86,7 +90,7 @@ def _joined(spans: list[RawSample], stem: str, stop: int) -> RawSample:
 
 def _joined_tensors(spans: list[RawSample], time_axes: dict[str, int]) -> dict[str, RawTensor]:
     """Tensors without a time axis are in the first span."""
-    by_span = [_tensors_in(span["safetensors"]) for span in spans]
+    by_span = list(map(_tensors_in, spans))
     joined = dict(by_span[0])
     for name, axis in time_axes.items():
         bits = np.concatenate([tensors[name].bits for tensors in by_span], axis)
@@ -94,9 +98,16 @@ def _joined_tensors(spans: list[RawSample], time_axes: dict[str, int]) -> dict[s
     return joined
 
 
-def _tensors_in(data: bytes) -> dict[str, RawTensor]:
-    header = read_header(io.BytesIO(data).read, len(data))
-    return {name: RawTensor.from_buffer(data, *place) for name, place in header.tensors.items()}
+def _tensors_in(span: RawSample) -> dict[str, RawTensor]:
+    """With the types and shapes that they had before they were shrunk."""
+    data = span.get("safetensors")
+    if data is None:
+        return {}
+    originals = originals_in(parse_json(span["json"]))
+    tensors = {}
+    for name, (stored, offset) in read_header(io.BytesIO(data).read, len(data)).tensors.items():
+        tensors[name] = RawTensor.from_buffer(data, indexed_type(stored, originals.get(name)), offset).restored()
+    return tensors
 
 
 @lru_cache(8)

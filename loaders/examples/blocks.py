@@ -14,7 +14,7 @@ from loaders.reading.block_reader import Block, BlockReader, Neighbours
 from loaders.reading.spool import Spool
 from loaders.reading.store_reader import StoreReader
 from loaders.recipes.base import Index
-from wds_tools.dataset.extents import Extents, clip_extents, holders_of
+from wds_tools.dataset.extents import Extents, bytes_saved_before, clip_extents, holders_of
 from wds_tools.dataset.table import Table
 from wds_tools.processes import PerProcess
 
@@ -45,11 +45,15 @@ def _gaps(extents: Extents) -> tuple[np.ndarray, np.ndarray]:
 def bytes_before_each(table: Table, clips: np.ndarray) -> np.ndarray:
     """What fetching the examples before each one costs, and then all of them. `clips` has each example's row."""
     costs = np.zeros(len(clips) + 1, np.int64)
+    saved = {holder: bytes_saved_before(holder) for holder in holders_of(table)}
     for first in range(0, len(clips), CHUNK):
         rows = clips[first : first + CHUNK].astype(np.int64)
         chunk = costs[first + 1 : first + 1 + len(rows)]
         for holder in holders_of(table):
             extents = clip_extents(holder, rows)
+            if (before := saved[holder]) is not None:  # shrinking changes no order
+                start, stop = before[holder.first[rows]], before[holder.first[rows + 1]]
+                extents = Extents(extents.shard, extents.start + start, extents.stop + stop)
             gaps, is_joined = _gaps(extents)
             chunk += extents.stop - extents.start
             chunk[1:] += gaps * is_joined  # negative for a further example of the same clip

@@ -5,10 +5,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from loaders.planning import copy_plan as column
 from loaders.planning.bounds import Bounds
 from loaders.planning.copy_plan import new_blocks
+from loaders.planning.dtypes import torch_dtype
 from loaders.planning.field import Field
 from loaders.planning.stacking import Shape
 from loaders.planning.windows import Stretches, cut_into_pieces
@@ -21,7 +23,7 @@ class Targets:
     """Where a field's examples go. The arrays have a row for each example."""
 
     output: int
-    width: int  # of a value there, in bytes
+    dtype: torch.dtype  # that the kernel writes
     offsets: np.ndarray  # in the output of the example's own batch
     strides: np.ndarray
     sizes: np.ndarray  # in bytes
@@ -41,11 +43,13 @@ class Copies(NamedTuple):
 class Sources(NamedTuple):
     """How a tensor lies in each of some samples."""
 
-    widths: np.ndarray  # of a value, in bytes
-    shapes: np.ndarray
+    widths: np.ndarray  # of a stored value, in bytes
+    conversions: np.ndarray  # that give the type which is written
+    shapes: np.ndarray  # before any shrinking
     strides: np.ndarray
 
 
+_WIDENINGS = {"F16": column.FROM_FLOAT16, "BF16": column.FROM_BFLOAT16}
 NO_COPIES = Copies(np.empty(0, np.int64), np.empty(0, np.int64), column.NO_BLOCKS)
 
 
@@ -58,34 +62,45 @@ def strides_of(shape: Shape, width: int) -> Shape:
     return tuple(strides)
 
 
-def lay_out(output: int, room: np.ndarray, width: int, bounds: Bounds) -> Targets:
+def lay_out(output: int, room: np.ndarray, dtype: torch.dtype, bounds: Bounds) -> Targets:
     """Each batch's examples lie end to end, and each has the shape that `room` gives it."""
+    width = dtype.itemsize
     reaches = width * room[:, ::-1].cumprod(axis=1)[:, ::-1]
     strides = np.full_like(room, width)
     strides[:, :-1] = reaches[:, 1:]
     sizes = reaches[:, 0]
     offsets = sizes.cumsum() - sizes
-    return Targets(output, width, offsets - offsets[bounds.firsts][bounds.batch_of], strides, sizes)
+    return Targets(output, dtype, offsets - offsets[bounds.firsts][bounds.batch_of], strides, sizes)
 
 
 def damaged_index(field: Field) -> DataError:
     return DataError(f"The index of {field.table.name} contradicts itself on {field.tensor}. Run shardify validate.")
 
 
-def sources_of(field: Field, samples: np.ndarray, dtype: Dtype, axes: int) -> Sources:
+@lru_cache(64)
+def conversion_between(stored: Dtype, written: torch.dtype) -> int | None:
+    """None if the kernel has none."""
+    if torch_dtype(stored) == written:
+        return column.AS_STORED
+    return _WIDENINGS.get(stored.label) if written == torch.float32 else None
+
+
+def sources_of(field: Field, samples: np.ndarray, targets: Targets, axes: int) -> Sources:
     types, type_of = field.table.stored(field.tensor).types.distinct(samples)
     by_type = []
     for tensor_type in types:
-        if not tensor_type or tensor_type.dtype != dtype or max(len(tensor_type.shape), 1) != axes:
+        conversion = conversion_between(tensor_type.stored.dtype, targets.dtype) if tensor_type else None
+        if conversion is None or max(len(tensor_type.shape), 1) != axes:
             raise damaged_index(field)
         shape = tensor_type.shape or (1,)
+        width = tensor_type.stored.dtype.width
         if isinstance(tensor_type, FortranType):
-            strides = strides_of(shape[::-1], dtype.width)[:0:-1]
+            strides = strides_of(shape[::-1], width)[:0:-1]
         else:
-            strides = strides_of(shape, dtype.width)[1:]
-        by_type.append((dtype.width, *shape, *strides))
+            strides = strides_of(shape, width)[1:]
+        by_type.append((width, conversion, *shape, *strides))
     table = np.array(by_type).take(type_of, axis=0)
-    return Sources(table[:, 0], table[:, 1 : axes + 1], table[:, axes + 1 :])
+    return Sources(table[:, 0], table[:, 1], table[:, 2 : axes + 2], table[:, axes + 2 :])
 
 
 def copy_rows(targets: Targets, examples: np.ndarray, extents: np.ndarray, sources: Sources) -> np.ndarray:
@@ -93,6 +108,7 @@ def copy_rows(targets: Targets, examples: np.ndarray, extents: np.ndarray, sourc
     rows = new_blocks(*extents.shape)
     rows[:, column.OUTPUT] = targets.output
     rows[:, column.WIDTH] = sources.widths
+    rows[:, column.CONVERSION] = sources.conversions
     rows[:, column.TARGET] = targets.offsets[examples]
     rows[:, column.EXTENTS] = extents
     rows[:, column.SOURCE_STRIDES] = sources.strides
@@ -100,17 +116,17 @@ def copy_rows(targets: Targets, examples: np.ndarray, extents: np.ndarray, sourc
     return rows
 
 
-def whole_copies(field: Field, dtype: Dtype, first_samples: np.ndarray, kept: np.ndarray, targets: Targets) -> Copies:
+def whole_copies(field: Field, first_samples: np.ndarray, kept: np.ndarray, targets: Targets) -> Copies:
     """A copy for each example that has something to read, from the start of its sample."""
     examples = np.flatnonzero(kept.all(axis=1))
     if not len(examples):
         return NO_COPIES
     samples = first_samples[examples]
-    sources = sources_of(field, samples, dtype, kept.shape[1])
+    sources = sources_of(field, samples, targets, kept.shape[1])
     return Copies(examples, samples, copy_rows(targets, examples, kept.take(examples, axis=0), sources))
 
 
-def window_copies(field: Field, dtype: Dtype, windows: Stretches, kept: np.ndarray, targets: Targets) -> Copies:
+def window_copies(field: Field, windows: Stretches, kept: np.ndarray, targets: Targets) -> Copies:
     """A copy for each sample that a window touches."""
     examples = np.flatnonzero(kept.all(axis=1))
     if not len(examples):
@@ -119,7 +135,7 @@ def window_copies(field: Field, dtype: Dtype, windows: Stretches, kept: np.ndarr
         windows = windows.take(examples)
     kept_items = kept[examples, windows.axis]
     pieces = cut_into_pieces(field.table, windows, kept_items, field.step)
-    sources = sources_of(field, pieces.sample, dtype, kept.shape[1])
+    sources = sources_of(field, pieces.sample, targets, kept.shape[1])
     along_time = (np.arange(len(pieces.sample)), pieces.axis)
 
     # Either fault would leave part of the batch unwritten, or written from the wrong bytes.
@@ -141,7 +157,7 @@ def window_copies(field: Field, dtype: Dtype, windows: Stretches, kept: np.ndarr
 def fills_at(targets: Targets, bits: int, examples: np.ndarray, starts: np.ndarray, extents: np.ndarray) -> Fills:
     rows = new_blocks(*extents.shape)
     rows[:, column.OUTPUT] = targets.output
-    rows[:, column.WIDTH] = targets.width
+    rows[:, column.WIDTH] = targets.dtype.itemsize
     rows[:, column.SOURCE] = bits
     rows[:, column.TARGET] = starts
     rows[:, column.EXTENTS] = extents

@@ -7,19 +7,15 @@ import numpy as np
 import torch
 
 from loaders.planning import blocks
-from loaders.planning import copy_plan as column
 from loaders.planning.bounds import Bounds
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field, checked_rows, is_stepwise
 from loaders.planning.outputs import Packed, Stacked
+from loaders.planning.shrunk import Shrunk
 from loaders.planning.stacking import Stacking, stack
 from loaders.planning.stepwise import Entries, Stepwise, find_entries
 from loaders.planning.windows import Stretches, find_windows
 
-_WIDENINGS = {
-    (torch.float16, torch.float32): column.FROM_FLOAT16,
-    (torch.bfloat16, torch.float32): column.FROM_BFLOAT16,
-}
 _MOST_REMEMBERED = 128
 _remembered: dict[Any, "Placement"] = {}
 
@@ -34,11 +30,11 @@ class Placement:
     dtype: torch.dtype  # of the finished tensor
     written_dtype: torch.dtype  # by the kernel
     is_list: bool
-    is_padded_by_kernel: bool
     is_finished: bool  # by the kernel, so that nothing is left for torch to do
     pad_bits: int
     sizes: list[int]  # of each batch's output, in bytes
-    filled: np.ndarray  # a row for each example: how much of its room is read
+    filled: np.ndarray  # a row for each example: how much of its room is its own, which is none if it is blank
+    written: np.ndarray  # the same for what the kernel writes
     fills: list[blocks.Fills]
     copies: np.ndarray
     examples: np.ndarray  # for each copy, the example that it is for
@@ -54,14 +50,14 @@ class Placement:
         if self.is_finished:
             return Stacked(output=self.output, dtype=self.dtype, shape=self._shape(batch))
         examples = self.bounds.examples_of(batch)
-        filled = self.filled[examples]
-        is_padded = not self.is_padded_by_kernel and not np.array_equal(filled, self.stacking.room[examples])
+        written = self.written[examples]
+        is_padded = not self.is_list and not np.array_equal(written, self.stacking.room[examples])
         return Packed(
             output=self.output,
             stored_dtype=self.written_dtype,
             dtype=self.dtype,
             shape=self._shape(batch),
-            kept=filled if is_padded else None,
+            kept=written if is_padded else None,
             pad_bits=self.pad_bits,
         )
 
@@ -93,17 +89,10 @@ def _remembered_placement(
     """Without windows, a placement depends only on shapes and options, which often repeat from batch to batch."""
     types, type_of = field.table.stored(field.tensor).types.distinct(first_samples)
     blank = None if field.blank is None else tuple(np.asarray(field.blank, bool).ravel().tolist())
-    options = (
-        repr(field.pad_to),
-        *map(type, field.pad_to.values()),
-        field.pad_value,
-        field.dtype,
-        field.optional,
-        field.as_list,
-        blank,
-    )
-    byte_orders = tuple(map(type, types))  # a FortranType equals its twin
-    key = (tuple(types), byte_orders, type_of.tobytes(), options, output, stored_bytes_only)
+    padding = (repr(field.pad_to), *map(type, field.pad_to.values()), field.pad_value)
+    options = (padding, field.dtype, field.optional, field.as_list, blank)
+    how_stored = tuple((type(each), each and each.stored) for each in types)  # which a type's equality leaves out
+    key = (tuple(types), how_stored, type_of.tobytes(), options, output, stored_bytes_only)
 
     placement = _remembered.get(key)
     if placement is None:
@@ -123,13 +112,15 @@ def _without_blanks(field: Field, kept: np.ndarray) -> np.ndarray:
     return kept * ~is_blank[:, None]
 
 
-def _conversion(stored_dtype: torch.dtype, dtype: torch.dtype, is_padded: bool, stored_bytes_only: bool) -> int | None:
-    """How the kernel turns stored values into the finished tensor. None if that is left to torch."""
-    if stored_bytes_only and (is_padded or dtype != stored_dtype):
-        return None
-    if dtype == stored_dtype:
-        return column.AS_STORED
-    return _WIDENINGS.get((stored_dtype, dtype))
+def _written_dtype(field: Field, stacking: Stacking, shrunk: Shrunk, stored_bytes_only: bool) -> torch.dtype:
+    """What the kernel writes. If that is not the field's dtype, torch converts it."""
+    given = torch_dtype(stacking.dtype)
+    wanted = field.dtype or given
+    if not stored_bytes_only:
+        return given if blocks.conversion_between(stacking.dtype, wanted) is None else wanted
+    narrow = shrunk.one_stored_dtype()
+    rounds_padding = field.pad_value != 0 and (field.as_list or is_stepwise(field))
+    return torch_dtype(narrow) if narrow and wanted == torch.float32 and not rounds_padding else given
 
 
 def _stack_entries(field: Field, first_samples: np.ndarray, entries: Entries, bounds: Bounds) -> Stacking:
@@ -151,15 +142,18 @@ def _placement(
     stacking = stacking or stack(field, first_samples, windows, bounds)
     filled = _without_blanks(field, stacking.kept)
     room = stacking.kept if field.as_list else stacking.room
-    is_padded = not np.array_equal(filled, room)
+    shrunk = Shrunk(field, first_samples)
+    dtype = field.dtype or torch_dtype(stacking.dtype)
+    written_dtype = _written_dtype(field, stacking, shrunk, stored_bytes_only)
 
-    stored_dtype = torch_dtype(stacking.dtype)
-    dtype = field.dtype or stored_dtype
-    kernel_must_pad = field.as_list or entries is not None
-    conversion = _conversion(stored_dtype, dtype, is_padded and not kernel_must_pad, stored_bytes_only)
-    written_dtype = stored_dtype if conversion is None else dtype
-    kernel_pads = kernel_must_pad or conversion is not None
-    targets = blocks.lay_out(output, room if kernel_pads else filled, written_dtype.itemsize, bounds)
+    # What torch converts, it also pads. So does a device, and there trimmed rows are padding too, if that is zeros.
+    kernel_pads = field.as_list or entries is not None or (written_dtype == dtype and not stored_bytes_only)
+    copied = filled
+    if shrunk.has_trimmed and not kernel_pads and windows is None and field.pad_value == 0:
+        copied = shrunk.without_trimmed_rows(filled)
+    is_padded = not np.array_equal(copied, room)
+    written = room if kernel_pads else copied
+    targets = blocks.lay_out(output, written, written_dtype, bounds)
 
     def padding() -> int:
         return pad_bits(field.pad_value, written_dtype if kernel_pads else dtype, name)
@@ -167,15 +161,16 @@ def _placement(
     fills = [blocks.padding_fills(filled, room, targets, padding())] if is_padded and kernel_pads else []
     if entries:
         stepwise = Stepwise(field, entries, filled, targets)
-        copies = stepwise.copies(stacking.dtype)
+        copies = stepwise.copies()
         if stepwise.has_empty_slots:
             fills.append(stepwise.fills(padding()))
     elif windows is None:
-        copies = blocks.whole_copies(field, stacking.dtype, first_samples, filled, targets)
+        copies = blocks.whole_copies(field, first_samples, copied, targets)
     else:
-        copies = blocks.window_copies(field, stacking.dtype, windows, filled, targets)
-    if conversion:
-        copies.rows[:, column.CONVERSION] = conversion
+        copies = blocks.window_copies(field, windows, filled, targets)
+    if shrunk.has_trimmed and len(copies.rows):
+        copies, zeros = shrunk.with_zeros(copies, targets, 1 if windows is None else field.step)
+        fills.append(zeros)
 
     return Placement(
         output=output,
@@ -184,11 +179,11 @@ def _placement(
         dtype=dtype,
         written_dtype=written_dtype,
         is_list=field.as_list,
-        is_padded_by_kernel=kernel_pads,
-        is_finished=conversion is not None,
+        is_finished=written_dtype == dtype and (kernel_pads or not is_padded),
         pad_bits=padding() if is_padded else 0,
         sizes=np.add.reduceat(targets.sizes, bounds.firsts).tolist(),
         filled=filled,
+        written=written,
         fills=fills,
         copies=copies.rows,
         examples=copies.examples,

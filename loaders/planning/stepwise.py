@@ -13,7 +13,6 @@ from loaders.planning import blocks
 from loaders.planning import copy_plan as column
 from loaders.planning.field import Field
 from loaders.planning.windows import Stretches, items_at
-from wds_tools.format.tensors import Dtype
 
 _NO_ITEM = -1
 
@@ -125,7 +124,7 @@ class Stepwise:
         extents, starts = _place_runs(self._entries, self._empty, self._filled, self._targets)
         return blocks.fills_at(self._targets, bits, self._empty.example, starts, extents)
 
-    def copies(self, dtype: Dtype) -> blocks.Copies:
+    def copies(self) -> blocks.Copies:
         field, entries, runs = self._field, self._entries, self._with_items
         if not len(runs.example):
             return blocks.NO_COPIES
@@ -135,7 +134,7 @@ class Stepwise:
         first_items = items_at(pace, table.start[samples])
 
         stored_axes = self._filled.shape[1] - (entries.slots > 1)
-        stored = blocks.sources_of(field, samples, dtype, stored_axes)
+        stored = blocks.sources_of(field, samples, self._targets, stored_axes)
         if (stored.shapes[:, axis] != items_at(pace, table.stop[samples]) - first_items).any():
             raise blocks.damaged_index(field)
         first_bytes = (runs.item - first_items) * stored.strides[:, axis]

@@ -14,8 +14,10 @@ from wds_tools.converting.scan import Scan, scan_source, skip_bad_shared_rows
 from wds_tools.converting.tasks import TaskWriter
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
+from wds_tools.format import shrinking
 from wds_tools.format.files import CARD, SHARED, index_path
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE, Manifest
+from wds_tools.format.shrinking import Shrinking
 from wds_tools.processes import map_processes, map_threads, progress_bar
 from wds_tools.sources import describe, input_files
 from wds_tools.sources.base import Source
@@ -34,6 +36,7 @@ from wds_tools.writing.transaction import Transaction
 class Settings:
     shard_size: int | None
     span: int | None
+    shrinking: Shrinking
     workers: int | None
     skip_bad: bool
     append: bool
@@ -69,7 +72,7 @@ class Conversion:
         self._moves: list[Move] = []  # known once the plan is
         if isinstance(source, StoredDatasets):
             source.appends_to = existing
-        self._manifest = _next_manifest(source, existing, settings.shard_size, settings.span)
+        self._manifest = _next_manifest(source, existing, settings)
 
     @cached_property
     def _scan(self) -> Scan:
@@ -149,6 +152,9 @@ class Conversion:
             return Summary(text=text, notes=self._notes, skipped=self._scan.skipped)
         manifest, skipped = journal.commit(transaction)
         self._notes += [edit.summary for edit in manifest.edits if edit.revision == manifest.revision]
+        was_cast = {name for info in manifest.tables.values() for name in info.cast_errors}
+        if unknown := sorted(self._settings.shrinking.cast.keys() - was_cast):
+            self._notes.append(f"Warning: --cast names {some(unknown)}, which no clip has. Check the spelling.")
         return summarize(store, manifest, notes=self._notes, skipped=skipped)
 
     def _changes_anything(self, existing: Dataset) -> bool:
@@ -189,9 +195,17 @@ class Conversion:
             files.delete(path)
         return todo
 
+    def _shrinking(self) -> Shrinking:
+        """A repack without the flags keeps what is stored."""
+        source = self._source
+        is_kept = isinstance(source, StoredDatasets) and source.gives_stored_tensors
+        if is_kept and not self._settings.shrinking and not self._existing:
+            return Shrinking()
+        return Shrinking.recorded(self._manifest.options)
+
     def _write(self, files: NewFiles, tasks: Sequence[Task]) -> None:
         settings = self._settings
-        writer = TaskWriter(self._source, files, settings.skip_bad, flushes=bool(settings.ray))
+        writer = TaskWriter(self._source, files, self._shrinking(), settings.skip_bad, flushes=bool(settings.ray))
         workers = settings.workers or default_workers(self._scan.entries)
         if settings.ray:
             finished = map_ray(writer, tasks, settings.ray, workers)
@@ -204,14 +218,18 @@ class Conversion:
                 bar.update(task.size)
 
 
-def _next_manifest(source: Source, existing: Dataset | None, shard_size: int | None, span: int | None) -> Manifest:
+def _next_manifest(source: Source, existing: Dataset | None, settings: Settings) -> Manifest:
     options, inputs = describe(source)
     layout = getattr(source, "layout", CUSTOM)
     before = existing.manifest.options if existing else options
     options = options | {
-        "shard_size": shard_size or before.get("shard_size", DEFAULT_SHARD_SIZE),
-        "span": span or before.get("span"),
+        "shard_size": settings.shard_size or before.get("shard_size", DEFAULT_SHARD_SIZE),
+        "span": settings.span or before.get("span"),
     }
+    options = {name: value for name, value in options.items() if name not in shrinking.OPTIONS}
+    recorded = Shrinking.recorded(before)
+    given = settings.shrinking
+    options |= Shrinking(given.shrink or recorded.shrink, recorded.cast | given.cast).as_options()
     group_by = source.groupings if isinstance(source, StoredDatasets) else []
     if not existing:
         return Manifest(layout=layout, options=options, inputs=inputs, group_by=tuple(group_by))

@@ -15,11 +15,14 @@ from wds_tools.dataset.clips import clip_digest, clips_of, stored_digest
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.views import is_undone, shared_row_numbers
 from wds_tools.errors import DataError, attempt
+from wds_tools.format.clips import CheckedClip
 from wds_tools.format.files import ADDED, SHARED, family
 from wds_tools.format.keys import stem_of
 from wds_tools.format.metadata import Columns, ColumnTypes, conform, restore, to_json
+from wds_tools.format.shrinking import Shrinking
 from wds_tools.processes import map_processes, progress_bar
 from wds_tools.sources.base import Entry, Layout, Source
+from wds_tools.sources.datasets import StoredDatasets
 
 _RUN_BYTES = 256 << 20
 
@@ -101,17 +104,22 @@ class _Job(NamedTuple):
 
 
 class _Read(NamedTuple):
-    digests: dict[int, int]  # by span length
+    digests: list[tuple[int, int]]  # each with its span length
     meta: dict[str, Any]  # that reading revealed
 
 
-def _read_jobs(source: Source, jobs: list[_Job]) -> list[_Read | DataError]:
+def _digests(clip: CheckedClip, spans: set[int], shrinking: Shrinking, *, may_be_as_it_is: bool) -> _Read:
+    as_it_is = [(span, clip_digest(clip, span)) for span in spans if may_be_as_it_is and shrinking]
+    shrinking.apply(clip)
+    return _Read([*as_it_is, *((span, clip_digest(clip, span)) for span in spans)], clip.meta)
+
+
+def _read_jobs(source: Source, shrinking: Shrinking, jobs: list[_Job]) -> list[_Read | DataError]:
+    """A repack may have stored its clips as they were, and not as its options would."""
+    digests = partial(_digests, shrinking=shrinking, may_be_as_it_is=isinstance(source, StoredDatasets))
     results: list[_Read | DataError] = []
     for job, clip in zip(jobs, read_clips(source, [job.entry for job in jobs]), strict=True):
-        if isinstance(clip, DataError):
-            results.append(clip)
-        else:
-            results.append(_Read({span: clip_digest(clip, span) for span in job.spans}, clip.meta))
+        results.append(clip if isinstance(clip, DataError) else attempt(job.entry.origin, digests, clip, job.spans))
     return results
 
 
@@ -139,6 +147,7 @@ class Matcher:
 
     def __init__(self, dataset: Dataset, stored: StoredClips, *, workers: int, progress: bool) -> None:
         self._stored = stored.by_id
+        self._shrinking = Shrinking.recorded(dataset.manifest.options)
         self._workers = workers
         self._progress = progress
         self._columns = {family(name): info.columns for name, info in dataset.manifest.tables.items()}
@@ -162,7 +171,7 @@ class Matcher:
                 matches[number].error = read
                 continue
             clips = self._look_alikes(matches[number], read.meta) if read.meta else alike[number]
-            queues = (clips.get(span, {}).get(digest) for span, digest in read.digests.items())
+            queues = (clips.get(span, {}).get(digest) for span, digest in read.digests)
             if same := next(filter(None, queues), None):
                 clip = matches[number].stored = same.popleft()
                 self._taken.add(clip.key)
@@ -172,7 +181,7 @@ class Matcher:
         """Of each entry's tensors, in spans of each of its lengths. An entry that cannot be read has none."""
         jobs = [_Job(number, entry, spans) for number, (entry, spans) in enumerate(entries)]
         reads = (read for _, read in sorted(self._read(source, jobs).items()))
-        return [[] if isinstance(read, DataError) else list(read.digests.values()) for read in reads]
+        return [[] if isinstance(read, DataError) else [digest for _, digest in read.digests] for read in reads]
 
     def both_metadata(self, entry: Entry, clip: StoredClip) -> tuple[dict[str, Any], dict[str, Any]]:
         """The entry's and the clip's, in one form."""
@@ -212,8 +221,9 @@ class Matcher:
     def _read(self, source: Source, jobs: list[_Job]) -> dict[int, _Read | DataError]:
         digests: dict[int, _Read | DataError] = {}
         fork = getattr(source, "fork_safe", True)
+        read_jobs = partial(_read_jobs, source, self._shrinking)
         with progress_bar("compare", sum(job.entry.size for job in jobs), self._progress) as bar:
-            for run, results in map_processes(partial(_read_jobs, source), _runs(jobs), self._workers, fork=fork):
+            for run, results in map_processes(read_jobs, _runs(jobs), self._workers, fork=fork):
                 digests |= {job.number: result for job, result in zip(run, results, strict=True)}
                 bar.update(sum(job.entry.size for job in run))
         return digests

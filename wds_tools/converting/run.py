@@ -9,6 +9,7 @@ from typing import Any
 from wds_tools.converting.conversion import Conversion, Settings
 from wds_tools.dataset.opened import Dataset, no_dataset, open_dataset
 from wds_tools.format.manifest import CUSTOM
+from wds_tools.format.shrinking import CastOption, Shrinking
 from wds_tools.processes import usable_cores
 from wds_tools.sources import find_source, make_source, recorded_options
 from wds_tools.sources.base import Layout, Source
@@ -60,6 +61,8 @@ def convert(
     layout: str | None = None,
     shard_size: int | str | None = None,
     span: int | None = None,
+    shrink: bool = False,
+    cast: CastOption = None,
     workers: int | None = None,
     skip_bad: bool = False,
     append: bool = False,
@@ -78,6 +81,7 @@ def convert(
     settings = Settings(
         shard_size=None if shard_size is None else parse_size(shard_size),
         span=span,
+        shrinking=Shrinking.given(shrink, cast),
         workers=workers,
         skip_bad=skip_bad,
         append=append,

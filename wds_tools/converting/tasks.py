@@ -8,7 +8,8 @@ from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import CheckedClip
 from wds_tools.format.files import SHARED
 from wds_tools.format.metadata import ColumnTypes
-from wds_tools.sources.base import Entry, Source
+from wds_tools.format.shrinking import Shrinking
+from wds_tools.sources.base import Entry, LeftOut, Source
 from wds_tools.writing.claim import NewFiles
 from wds_tools.writing.shard_run import ShardRun
 
@@ -17,6 +18,7 @@ from wds_tools.writing.shard_run import ShardRun
 class TaskWriter:
     source: Source
     files: NewFiles
+    shrinking: Shrinking
     skip_bad: bool
     flushes: bool  # whether it runs apart from the transaction, which would otherwise do that
 
@@ -29,9 +31,11 @@ class TaskWriter:
                 run.open(self.files.place(path))
                 for stem, entry in placed:
                     clip = next(clips)
+                    if isinstance(clip, LeftOut):
+                        continue
                     if isinstance(clip, DataError):
                         skipped.append(self._skip(task, clip))
-                    elif fault := attempt(entry.origin, _add, run, types, stem, entry, clip):
+                    elif fault := attempt(entry.origin, _add, run, types, self.shrinking, stem, entry, clip):
                         skipped.append(self._skip(task, fault))
                     del clip  # before the next one is read
                 run.close()
@@ -48,7 +52,8 @@ class TaskWriter:
         return str(fault)
 
 
-def _add(run: ShardRun, types: ColumnTypes, stem: str, entry: Entry, clip: CheckedClip) -> None:
+def _add(run: ShardRun, types: ColumnTypes, shrinking: Shrinking, stem: str, entry: Entry, clip: CheckedClip) -> None:
+    shrinking.apply(clip)
     meta = entry.meta
     if clip.meta:
         meta = meta | clip.meta

@@ -5,6 +5,7 @@ The fast read path is in `loaders`.
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,7 +56,9 @@ def clip_digest(clip: CheckedClip, span: int) -> int:
     """What `stored_digest` would be, were the clip stored in spans of this length."""
     spans = []
     for start, stop, tensors in clip.spans(span):
-        parts = {name: (str(each.type), xxhash.xxh3_64_intdigest(each.data())) for name, each in tensors.items()}
+        parts = {
+            name: (str(each.indexed_type), xxhash.xxh3_64_intdigest(each.data())) for name, each in tensors.items()
+        }
         if not start:
             parts |= dict.fromkeys(clip.absent, (ABSENT, 0))
         if clip.audio:
@@ -111,7 +114,12 @@ def _joined(spans: Sequence[Stored], read: Callable[[Stored], np.ndarray], axis:
             pieces.append(RawTensor.from_buffer(read(stored), tensor_type))
     if len(pieces) == 1:
         return pieces[0]
-    return RawTensor(pieces[0].dtype, np.concatenate([piece.bits for piece in pieces], axis))
+    return pieces[0].with_bits(np.concatenate([piece.bits for piece in pieces], axis))
+
+
+def restored(clip: Clip) -> Clip:
+    """A clip that was read here, with its tensors as they were before they were shrunk."""
+    return replace(clip, tensors={name: tensor and tensor.restored() for name, tensor in clip.tensors.items()})
 
 
 def read_written_clip(store: Store, path: str, samples: Sequence[Sample]) -> Clip:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wds_tools.dataset.table import Table
+from wds_tools.format.shard_writer import BLOCK
+from wds_tools.format.tensors import SHRUNK_MARK, TensorType, build_header
 from wds_tools.units import show_size
 
 _SMALL_CLIP_BYTES = 128 << 10
@@ -35,6 +37,26 @@ def clip_extents(holder: Table, rows: np.ndarray) -> Extents:
             stored = holder.stored(name)
             stop = np.maximum(stop, stored.offset[last_samples] + stored.size[last_samples])
     return Extents(holder.shard[first_samples].astype(np.int64), start, stop)
+
+
+def _member_size(types: dict[str, TensorType]) -> int:
+    size = len(build_header(types)[0]) + sum(each.size for each in types.values())
+    return size + -size % BLOCK
+
+
+def bytes_saved_before(holder: Table) -> np.ndarray | None:
+    """What shrinking has saved in the samples before each one, and then in all. None if it has saved nothing."""
+    columns = {name: holder.stored(name).types for name in holder.tensors if holder.holder(name) is holder}
+    if not any(SHRUNK_MARK in types.text(code) for types in columns.values() for code in range(types.count)):
+        return None
+    kinds = np.zeros(len(holder.start), np.int64)
+    for types in columns.values():
+        _, models, kinds = np.unique(kinds * types.count + types.codes, return_index=True, return_inverse=True)
+    saved = []
+    for sample in models.tolist():
+        own = {name: each for name, types in columns.items() if (each := types.value(types.codes.item(sample)))}
+        saved.append(_member_size(own) - _member_size({name: each.stored for name, each in own.items()}))
+    return np.append(0, np.array(saved)[kinds].cumsum())
 
 
 def runs_of_neighbours(table: Table, rows: np.ndarray) -> list[np.ndarray]:

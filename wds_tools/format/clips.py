@@ -66,7 +66,8 @@ class CheckedClip:
         self.meta: dict[str, Any] = plain(clip.meta) if clip.meta else {}
         self.absent: list[str] = []
         self.tensors: dict[str, RawTensor] = {}
-        self.nbytes = 0
+        self.nbytes = 0  # as they were given
+        self.cast_errors: dict[str, float] = {}
         _check_names(tuple(clip.tensors))
         for name, value in clip.tensors.items():
             if value is None:
@@ -103,7 +104,7 @@ class CheckedClip:
 
     def _spans_in_time(self, length: int | None) -> Iterator[Span]:
         timed = {each.name: each for each in self.time}
-        timed_bytes = sum(self.tensors[name].bits.nbytes for name in timed)
+        timed_bytes = sum(self.tensors[name].indexed_type.size for name in timed)
         length = length or self._span or max(1, _SPAN_BYTES * self.steps // max(timed_bytes, 1))
         for start in range(0, self.steps, length):
             stop = min(start + length, self.steps)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError
 from wds_tools.format.metadata import Columns, arrow_type
+from wds_tools.format.tensors import SHRUNK_MARK
 from wds_tools.format.timing import time_from_json
 
 MAX_TENSOR_NAMES = 4096
@@ -139,6 +140,9 @@ def _as_list(column: Any) -> list[Any]:
 
 def needs_format_3(rows: Any) -> bool:
     """Whether any of these samples has what readers of earlier formats would misread."""
+    types = (rows[f"type:{name}"].cast(pa.string()) for name in tensor_names(rows.schema))
+    if any(pc.any(pc.match_substring(each, f"]{SHRUNK_MARK}")).as_py() for each in types):
+        return True
     times = pc.unique(rows["time"].cast(pa.string())).to_pylist()
     return any(axis.surplus or axis.rule for text in times for axis in time_from_json(json.loads(text)))
 

@@ -30,6 +30,7 @@ class TableInfo:
     numbered_by_id: tuple[int, ...] = ()  # revisions whose shared rows several ranks wrote, and so not in order
     columns_since: dict[str, int] = field(default_factory=dict)  # for each column that an append brought, its revision
     has_format_3_samples: bool = False
+    cast_errors: dict[str, float] = field(default_factory=dict)  # the largest, by tensor
 
     @property
     def samples(self) -> int:
@@ -171,7 +172,7 @@ class Manifest:
         document |= asdict(replace(self, edits=()))
         del document["edits"]
         for table in document["tables"].values():  # type: ignore[attr-defined]
-            for name in ("joined_index", "numbered_by_id", "columns_since", "has_format_3_samples"):
+            for name in ("joined_index", "numbered_by_id", "columns_since", "has_format_3_samples", "cast_errors"):
                 if not table[name]:
                     del table[name]
         if not self.group_by:

@@ -121,6 +121,8 @@ def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
     _need(all(type(each) is int and name.startswith(SHARED) for each in numbered), f"numbered_by_id of {name}")
     since = _get(document, "columns_since", dict) if "columns_since" in document else {}
     _need(all(type(each) is int for each in since.values()), f"columns_since of {name}")
+    errors = _get(document, "cast_errors", dict) if "cast_errors" in document else {}
+    _need(all(type(each) is float for each in errors.values()), f"cast_errors of {name}")
     table = TableInfo(
         columns=columns,
         references=references,
@@ -129,6 +131,7 @@ def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:
         joined_index=joined,
         numbered_by_id=numbered,
         columns_since=since,
+        cast_errors=errors,
         has_format_3_samples=bool(document.get("has_format_3_samples")),
     )
     for files in (index, table.fewest_index_files()):

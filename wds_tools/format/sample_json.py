@@ -9,6 +9,7 @@ from typing import Any
 
 from wds_tools.errors import DataError
 from wds_tools.format.metadata import Columns, is_spelled_as_it_is, to_json
+from wds_tools.format.tensors import SHRUNK_MARK, ShrunkType, TensorType, parse_type
 from wds_tools.format.timing import time_from_json, time_to_text
 
 MAX_JSON_BYTES = 64 << 20
@@ -42,8 +43,32 @@ class SampleJson:
         return _JSON.encode(spelled), nonfinite
 
 
-def with_span(of_clip: tuple[bytes, bytes], start: int, stop: int) -> bytes:
-    return b'{"clip":%b,"start":%d,"stop":%d,%b}' % (of_clip[0], start, stop, of_clip[1])
+def with_span(of_clip: tuple[bytes, bytes], start: int, stop: int, originals: bytes = b"") -> bytes:
+    return b'{"clip":%b,"start":%d,"stop":%d,%b%b}' % (of_clip[0], start, stop, of_clip[1], originals)
+
+
+def originals_json(types: Mapping[str, TensorType]) -> bytes:
+    """For `with_span`: what a sample says of those of its tensors that were shrunk."""
+    originals = {name: str(each.original) for name, each in sorted(types.items()) if isinstance(each, ShrunkType)}
+    return f',"original":{_JSON.encode(originals)}'.encode() if originals else b""
+
+
+def originals_in(about: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a sample's parsed JSON."""
+    originals = about.get("original", {})
+    if not isinstance(originals, dict):
+        raise DataError("original must give each shrunk tensor's type")
+    return dict(originals)
+
+
+def indexed_type(stored: TensorType, original: Any) -> TensorType:
+    """Of a tensor that has this entry in `originals_in`, or None."""
+    if original is None:
+        return stored
+    with suppress(ValueError):
+        if isinstance(tensor_type := parse_type(f"{stored}{SHRUNK_MARK}{original}"), ShrunkType):
+            return tensor_type
+    raise DataError(f"a tensor of the type {original!r:.80} cannot be stored as {stored}")
 
 
 @lru_cache(256)

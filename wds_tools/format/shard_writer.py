@@ -13,8 +13,8 @@ from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, AUDIO, IndexRows, Stored
 from wds_tools.format.keys import make_key
 from wds_tools.format.metadata import Columns, conform
-from wds_tools.format.sample_json import MAX_JSON_BYTES, SampleJson, with_span
-from wds_tools.format.tensors import DTYPES, RawTensor, TensorType, build_header
+from wds_tools.format.sample_json import MAX_JSON_BYTES, SampleJson, originals_json, with_span
+from wds_tools.format.tensors import DTYPES, RawTensor, ShrunkType, TensorType, build_header
 from wds_tools.format.timing import time_to_text
 from wds_tools.storage.base import Sink
 
@@ -50,18 +50,20 @@ class _TensorsMember(NamedTuple):
     header: bytes
     size: int
     types: dict[str, str]  # as the index spells them, in the order in which the tensors follow the header
+    originals: bytes  # for the sample's JSON
 
 
 def _member_for(tensors: Mapping[str, RawTensor]) -> _TensorsMember:
-    return _member_of(*[(name, tensor.dtype.label, tensor.bits.shape) for name, tensor in tensors.items()])
+    return _member_of(*[(name, each.dtype.label, each.bits.shape, each.original) for name, each in tensors.items()])
 
 
 @lru_cache(1024)
-def _member_of(*tensors: tuple[str, str, tuple[int, ...]]) -> _TensorsMember:
-    types = {name: TensorType(DTYPES[label], shape) for name, label, shape in tensors}
-    header, order = build_header(types)
-    size = len(header) + sum(each.size for each in types.values())
-    return _TensorsMember(header, size, {name: str(types[name]) for name in order})
+def _member_of(*tensors: tuple[str, str, tuple[int, ...], TensorType | None]) -> _TensorsMember:
+    stored = {name: TensorType(DTYPES[label], shape) for name, label, shape, _ in tensors}
+    types = stored | {name: ShrunkType(original, stored[name]) for name, _, _, original in tensors if original}
+    header, order = build_header(stored)
+    size = len(header) + sum(each.size for each in stored.values())
+    return _TensorsMember(header, size, {name: str(types[name]) for name in order}, originals_json(types))
 
 
 def check_member_sizes(clip: CheckedClip, span: int | None) -> None:
@@ -113,12 +115,13 @@ class ShardWriter:
         for start, stop, tensors in clip.spans(span):
             key = make_key(stem, start, stop)
             offset = self.size
-            text = with_span(about, start, stop)
+            member = _member_for(tensors)
+            text = with_span(about, start, stop, member.originals)
             self._put(member_header(f"{key}.json", len(text)) + text + _ZEROS[-len(text) % BLOCK])
             if clip.audio:
                 self._put_audio(key, *clip.audio)
             if tensors or not clip.audio:
-                self._put_tensors(key, tensors)
+                self._put_tensors(key, member, tensors)
             rows.samples.append((key, clip_id, start, stop, self._number, offset, time))
             rows.metas.append(None if start else meta)
 
@@ -127,8 +130,7 @@ class ShardWriter:
         self._put_payload(AUDIO, extension, memoryview(data))
         self._put(_ZEROS[-self.size % BLOCK])
 
-    def _put_tensors(self, key: str, tensors: Mapping[str, RawTensor]) -> None:
-        member = _member_for(tensors)
+    def _put_tensors(self, key: str, member: _TensorsMember, tensors: Mapping[str, RawTensor]) -> None:
         self._put(member_header(f"{key}.safetensors", member.size) + member.header)
         for name, type_text in member.types.items():
             self._put_payload(name, type_text, tensors[name].data())

@@ -14,6 +14,7 @@ from wds_tools.errors import DataError
 
 MAX_AXES = 32
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+SHRUNK_MARK = "<"  # in a type's text, between the stored type and the original one
 _CARRIERS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 
@@ -72,6 +73,41 @@ class TensorType(NamedTuple):
     def shown(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"
 
+    @property
+    def stored(self) -> "TensorType":
+        """The type of its bytes in the shard."""
+        return self
+
+
+class ShrunkType(TensorType):
+    """The type that a tensor was given with. It is stored narrower, or without its last rows, or both."""
+
+    _stored: TensorType
+
+    def __new__(cls, original: TensorType, stored: TensorType) -> "ShrunkType":
+        keeps_dtype = stored.dtype == original.dtype
+        is_narrowed = original.dtype.label == "F32" and stored.dtype.label in ("BF16", "F16")
+        keeps_axes = len(stored.shape) == len(original.shape) and stored.shape[1:] == original.shape[1:]
+        if not (keeps_dtype or is_narrowed) or not keeps_axes or stored.shape[:1] > original.shape[:1]:
+            raise ValueError(f"{original} cannot be stored as {stored}")
+        shrunk = super().__new__(cls, *original)
+        shrunk._stored = stored
+        return shrunk
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShrunkType, (self.original, self._stored)
+
+    @property
+    def original(self) -> TensorType:
+        return TensorType(*self)
+
+    @property
+    def stored(self) -> TensorType:
+        return self._stored
+
+    def __str__(self) -> str:
+        return f"{self._stored}{SHRUNK_MARK}{self.original}"
+
 
 class FortranType(TensorType):
     """Its first axis varies fastest in the stored bytes. Only an adopted `.npy` member can be like that."""
@@ -90,6 +126,11 @@ def tensor_type_of(dtype: np.dtype, shape: tuple[int, ...], *, is_fortran: bool)
 @lru_cache(4096)
 def parse_type(text: str) -> TensorType | None:
     """The inverse of `str(TensorType)`. None for an index's other types, such as `wav`."""
+    stored_text, is_shrunk, original_text = text.partition(SHRUNK_MARK)
+    if is_shrunk and SHRUNK_MARK not in original_text:
+        stored, original = parse_type(stored_text), parse_type(original_text)
+        if stored and original:
+            return ShrunkType(original, stored)
     label, bracket, sizes = text.partition("[")
     if not bracket or label not in DTYPES:
         return None
@@ -123,14 +164,27 @@ def _bits_of_torch(tensor: Any, dtype: Dtype) -> np.ndarray:
         return tensor.detach().cpu().resolve_conj().resolve_neg().view(carrier).numpy().view(dtype.bits)
 
 
+def _as_float32(dtype: Dtype, bits: np.ndarray) -> np.ndarray:
+    """The bits of bfloat16 or float16 values, widened."""
+    if dtype.label == "F16":
+        return bits.view(np.float16).astype(np.float32).view(np.uint32)
+    wide = bits.astype(np.uint32)
+    wide <<= np.uint32(16)
+    return wide
+
+
 @dataclass(slots=True)
 class RawTensor:
     dtype: Dtype
     bits: np.ndarray
+    original: TensorType | None = None  # if it has been shrunk
 
     @classmethod
     def from_buffer(cls, data: Any, kind: TensorType, offset: int = 0) -> "RawTensor":
         """A view of `data`, which it keeps alive."""
+        if isinstance(kind, ShrunkType):
+            stored = cls.from_buffer(data, kind.stored, offset)
+            return cls(stored.dtype, stored.bits, kind.original)
         order: Any = "F" if isinstance(kind, FortranType) else "C"
         values = np.frombuffer(data, kind.dtype.bits, math.prod(kind.shape), offset)
         return cls(kind.dtype, values.reshape(kind.shape, order=order))
@@ -163,10 +217,28 @@ class RawTensor:
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.bits.shape)
 
+    @property
+    def indexed_type(self) -> TensorType:
+        return self.type if self.original is None else ShrunkType(self.original, self.type)
+
+    def with_bits(self, bits: np.ndarray) -> "RawTensor":
+        """Another stretch of the same tensor, of which no rows were trimmed."""
+        return RawTensor(self.dtype, bits, self.original and TensorType(self.original.dtype, bits.shape))
+
+    def restored(self) -> "RawTensor":
+        """As it was before it was shrunk."""
+        if self.original is None:
+            return self
+        dtype, shape = self.original
+        bits = self.bits if dtype == self.dtype else _as_float32(self.dtype, self.bits)
+        if bits.shape != shape:
+            bits = np.concatenate([bits, np.zeros((shape[0] - len(bits), *shape[1:]), bits.dtype)])
+        return RawTensor(dtype, bits)
+
     def cut(self, axis: int, start: int, stop: int) -> "RawTensor":
         index = [slice(None)] * self.bits.ndim
         index[axis] = slice(start, stop)
-        return RawTensor(self.dtype, self.bits[tuple(index)])
+        return self.with_bits(self.bits[tuple(index)])
 
     def row(self, number: int) -> "RawTensor":
         return RawTensor(self.dtype, self.bits[number, ...])
@@ -176,19 +248,23 @@ class RawTensor:
         return self.bits.ravel().data.cast("B")
 
 
-def build_header(types: Mapping[str, TensorType]) -> tuple[bytes, tuple[str, ...]]:
+def build_header(
+    types: Mapping[str, TensorType], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, tuple[str, ...]]:
     """A safetensors header, and the order in which the tensors must follow it.
 
     The library would copy every tensor to build a file; this lets them be written from where they lie.
     """
-    return _header_of(tuple(types.items()))
+    return _header_of(tuple(types.items()), tuple((metadata or {}).items()))
 
 
 @lru_cache(256)
-def _header_of(tensors: tuple[tuple[str, TensorType], ...]) -> tuple[bytes, tuple[str, ...]]:
+def _header_of(
+    tensors: tuple[tuple[str, TensorType], ...], metadata: tuple[tuple[str, str], ...]
+) -> tuple[bytes, tuple[str, ...]]:
     types = dict(tensors)
     names = sorted(types, key=lambda name: (_RANKS[types[name].dtype.label], name))
-    fields = {}
+    fields: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     offset = 0
     for name in names:
         dtype, shape = kind = types[name]

@@ -13,6 +13,7 @@ from wds_tools.dataset.table import Table
 from wds_tools.editing.history import changes_by_revision
 from wds_tools.format.files import SHARED
 from wds_tools.format.tensors import TensorType
+from wds_tools.inspecting.estimates import saved_by_shrinking
 from wds_tools.processes import default_workers
 from wds_tools.sources import LAYOUTS
 from wds_tools.storage import StorageOptions
@@ -153,6 +154,7 @@ def dataset_facts(dataset: Dataset) -> Facts:
         "splits": {name: facts for name, facts in tables.items() if not name.startswith(SHARED)},
         "shared": {name.removeprefix(SHARED): facts for name, facts in tables.items() if name.startswith(SHARED)},
         "saved_by_sharing": _saved_by_sharing(dataset),
+        "saved_by_shrinking": saved_by_shrinking(dataset),
         "advice": advice,
         "snippet": _snippet(dataset, first_split, has_small_samples=bool(advice)),
     }

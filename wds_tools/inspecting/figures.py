@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wds_tools.dataset.clips import ClipReader
+from wds_tools.dataset.clips import ClipReader, restored
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.inspecting.pictures import picture
@@ -46,7 +46,7 @@ def _picture(dataset: Dataset, table: Table, row: int) -> tuple[str, bytes]:
     spans = (span for name in table.tensors for span in table.holder(name).spans(name, row))
     if sum(span.size for span in spans) > _LARGEST_CLIP_BYTES:
         return "", b""
-    clip = ClipReader(dataset, table).read(row)
+    clip = restored(ClipReader(dataset, table).read(row))
     tensors = {name: tensor for name, tensor in clip.tensors.items() if tensor and tensor.bits.size}
     if not tensors:
         return "", b""

@@ -7,9 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from wds_tools.dataset.opened import Dataset
+from wds_tools.inspecting.estimates import channel_stats
 from wds_tools.inspecting.facts import Facts
 from wds_tools.inspecting.figures import Figure, figures
-from wds_tools.inspecting.text import column_type_text, commonest, counts_by_type, table_heading, tables_of
+from wds_tools.inspecting.text import (
+    column_type_text,
+    commonest,
+    counts_by_type,
+    shrinking_remark,
+    table_heading,
+    tables_of,
+)
 from wds_tools.units import printable, show_size
 
 _BARS = 8
@@ -97,6 +105,23 @@ def _table_section(name: str, table: Facts, facts: Facts) -> str:
     return section
 
 
+def _channels_section(facts: Facts, dataset: Dataset) -> str:
+    split, table = next(iter(facts["splits"].items()))
+    tensor = table["buckets"] and table["buckets"]["tensor"]
+    stats = channel_stats(dataset, split, tensor) if tensor else None
+    if stats is None or not np.isfinite([stats.mean, stats.std]).all():
+        return ""
+    low = (stats.mean - stats.std).min()
+    extent = (stats.mean + stats.std).max() - low or 1.0
+    rows = []
+    for channel, (mean, std) in enumerate(zip(stats.mean, stats.std, strict=True)):
+        place = f"margin-left:{100 * (mean - std - low) / extent:.1f}%;width:{200 * std / extent:.1f}%"
+        rows.append(f'<span>{channel}</span><div class=bar style="{place}"></div>')
+        rows.append(f"<span class=count>{mean:.3g} ± {std:.3g}</span>")
+    heading = f"Channels of {_text(tensor)} <small>mean and spread, from a few samples</small>"
+    return f"<h2>{heading}</h2><div class=bars>{''.join(rows)}</div>"
+
+
 def _revisions_section(facts: Facts) -> str:
     """The newest come first, and a long history is folded away."""
     items = []
@@ -134,13 +159,14 @@ def page(facts: Facts, dataset: Dataset | None) -> str:
     first_table, *other_tables = (_table_section(name, table, facts) for name, table in tables_of(facts).items())
     sections = [first_table]
     if dataset:
+        sections.append(_channels_section(facts, dataset))
         sections.append(_revisions_section(facts))
         sections.append("<h2>Some clips <small>channels down, time across</small></h2>")
         sections.append(_cards(map(_figure, figures(dataset))))
     sections += other_tables
     sections.append(f"<h2>Loading it</h2><pre>{_text(facts['snippet'])}</pre>")
-    if advice := facts.get("advice"):
-        sections.append(f"<p>{_text(advice)}</p>")
+    for remark in filter(None, [shrinking_remark(facts), facts.get("advice")]):
+        sections.append(f"<p>{_text(remark)}</p>")
 
     title = _text(facts["location"].rstrip("/").rpartition("/")[2])
     return (

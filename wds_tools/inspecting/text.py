@@ -69,9 +69,20 @@ def _table_lines(name: str, facts: Facts) -> Iterator[str]:
     yield printable(f"  first key: {facts['first_key']}")
 
 
+def shrinking_remark(facts: Facts) -> str | None:
+    """None if that is under 1%."""
+    saved = facts.get("saved_by_shrinking", 0)
+    share = saved / max(sum(table["size"] for table in tables_of(facts).values()), 1)
+    if share < 0.01:
+        return None
+    return f"Going by a few samples, shardify repack --shrink would save {show_size(saved)}, which is {share:.0%}."
+
+
 def _remarks(facts: Facts) -> Iterator[str]:
     if facts["shared"]:
         yield f"Sharing saves {show_size(facts['saved_by_sharing'])} against storing each example whole."
+    if remark := shrinking_remark(facts):
+        yield remark
     for what in ("columns", "tensors"):
         if added := facts.get(f"added_{what}"):
             yield f"Added {what}: {', '.join(added)}"

@@ -12,6 +12,7 @@ from wds_tools.sources.audio_manifest import AudioManifest
 from wds_tools.sources.base import Layout, Source, options_of
 from wds_tools.sources.datasets import StoredDatasets
 from wds_tools.sources.detection import detect
+from wds_tools.sources.exported import Exported
 from wds_tools.sources.files import SourceFiles, relative_name, walk
 from wds_tools.sources.latent_table import LatentTable
 from wds_tools.sources.musubi import MusubiCache
@@ -25,7 +26,7 @@ from wds_tools.storage import Files, Location, StorageOptions, open_store, schem
 from wds_tools.storage.inputs import StoredPath
 
 # In the order in which they are tried.
-_ALL: list[type[Layout]] = [StreamCache, LatentTable, AudioManifest, MusubiCache, SdScriptsCache, AnyFiles]
+_ALL: list[type[Layout]] = [Exported, StreamCache, LatentTable, AudioManifest, MusubiCache, SdScriptsCache, AnyFiles]
 _ALL += [ArrowRows, TeacherFolder, SafetensorsFolder]
 LAYOUTS = {each.layout: each for each in _ALL}
 

@@ -36,6 +36,10 @@ class Entry:
     table_if_appended: str | None = None
 
 
+class LeftOut(DataError):
+    """What `read` gives for a clip that is left out on purpose. It is no fault, and is not listed."""
+
+
 class Source(Protocol):
     def scan(self) -> Iterator[Entry | DataError | str]:
         """Every entry in a fixed order, a DataError for each bad one, and notes for the summary. Reads no payload."""

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from wds_tools.dataset.clips import ClipReader, clip_digest
+from wds_tools.dataset.clips import ClipReader, clip_digest, restored
 from wds_tools.dataset.groups import group_labels, has_grouping, known_groups
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips
 from wds_tools.errors import DataError, attempt
+from wds_tools.format import shrinking
 from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.edits import BY_ID
 from wds_tools.format.files import SHARED
@@ -33,6 +34,8 @@ _APART = "Repack them apart and load them with loaders.Mix, or make them agree w
 
 
 class StoredDatasets:
+    gives_stored_tensors = True  # shrunk or not, as they are
+
     def __init__(
         self, datasets: Sequence[Dataset], where: Sequence[Any] | None, shuffle: int | None, by_shape: bool
     ) -> None:
@@ -46,7 +49,7 @@ class StoredDatasets:
         self.layout = CUSTOM if datasets[0].layout == ADOPTED else datasets[0].layout
         for dataset in datasets:
             if dataset.layout == ADOPTED:
-                _check_adopted(dataset)
+                check_adopted(dataset)
             _check_agreement(datasets[0], dataset)
 
     def options(self) -> dict[str, Any]:
@@ -61,6 +64,9 @@ class StoredDatasets:
             options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
         if len({dataset.manifest.options.get("span") for dataset in self.datasets}) > 1:
             options["span"] = None
+        for name in shrinking.OPTIONS:  # so that one dataset's cast never rounds another's clips
+            if any(dataset.manifest.options.get(name) != options.get(name) for dataset in self.datasets):
+                options.pop(name, None)
         return options
 
     @property
@@ -168,20 +174,22 @@ def _splits_of_copies(dataset: Dataset, part: Chosen, other: Dataset) -> Any:
 
 def _digest(reader: ClipReader, row: int) -> int | DataError:
     """A clip that cannot be read equals no other. The repack reports it when it comes to it."""
-    return attempt("", lambda: clip_digest(CheckedClip(reader.read(row)), sys.maxsize))
+    return attempt("", lambda: clip_digest(CheckedClip(restored(reader.read(row))), sys.maxsize))
 
 
-def _check_adopted(dataset: Dataset) -> None:
+def check_adopted(dataset: Dataset) -> None:
     """Our tars hold tensors and metadata, so any other member would be lost."""
     url = dataset.store.url
     if not dataset.manifest.adoption:
-        raise ValueError(f"{url} has adopted tars, which cannot be repacked unless shardify index is given --columns.")
+        raise ValueError(
+            f"{url} has adopted tars, which cannot be repacked or exported unless shardify index is given --columns."
+        )
     for table in map(dataset.table, dataset.splits):
         for name in table.tensors:
             is_metadata = name.rpartition(".")[2] in COLUMN_EXTENSIONS
             if not is_metadata and table.is_encoded(name, np.arange(len(table))).any():
                 raise ValueError(
-                    f"{name} in {url} is neither a tensor nor metadata, so a repack cannot keep it. To go on without "
+                    f"{name} in {url} is neither a tensor nor metadata, so it cannot be kept. To go on without "
                     f"it: shardify drop {url} --tensors {name}"
                 )
 

@@ -16,7 +16,7 @@ from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import is_own_key
 from wds_tools.format.metadata import Columns
-from wds_tools.format.sample_json import MAX_JSON_BYTES, SampleJson, with_span
+from wds_tools.format.sample_json import MAX_JSON_BYTES, SampleJson, originals_json, with_span
 from wds_tools.format.shard_writer import BLOCK, member_header
 from wds_tools.format.tar_reader import Stream
 from wds_tools.format.tensors import TensorType, build_header, parse_type
@@ -46,8 +46,8 @@ class _Member(NamedTuple):
 
 
 @lru_cache(4096)
-def _layout_of(tensors: tuple[tuple[str, str, int], ...]) -> tuple[list[str], list[_Member]]:
-    """For a sample with these names, types and sizes: those that are absent, and the members that follow its JSON."""
+def _layout_of(tensors: tuple[tuple[str, str, int], ...]) -> tuple[list[str], list[_Member], bytes]:
+    """For a sample with these names, types and sizes: those absent, the members after its JSON, and its originals."""
     absent = []
     members = []
     types = {}
@@ -57,14 +57,19 @@ def _layout_of(tensors: tuple[tuple[str, str, int], ...]) -> tuple[list[str], li
             absent.append(name)
         elif name == AUDIO and text in AUDIO_EXTENSIONS:
             members.append(_Member(text, size, b"", (name,)))
-        elif type(tensor_type) is TensorType and (str(tensor_type), tensor_type.size) == (text, size):
+        elif (
+            tensor_type
+            and type(tensor_type.stored) is TensorType
+            and (str(tensor_type), tensor_type.stored.size) == (text, size)
+        ):
             types[name] = tensor_type
         else:
             raise ValueError(f"{name} is not a tensor")
     if types or not members:
-        header, order = build_header(types)
-        members.append(_Member("safetensors", len(header) + sum(each.size for each in types.values()), header, order))
-    return absent, members
+        stored = {name: each.stored for name, each in types.items()}
+        header, order = build_header(stored)
+        members.append(_Member("safetensors", len(header) + sum(each.size for each in stored.values()), header, order))
+    return absent, members, originals_json(types)
 
 
 def _has_samples(stream: Stream, samples: Iterable[Sample], columns: Columns) -> bool:
@@ -74,13 +79,13 @@ def _has_samples(stream: Stream, samples: Iterable[Sample], columns: Columns) ->
     expected = b""  # the bytes up to the next tensor
     for sample in samples:
         key, tensors = sample.key, sample.tensors
-        absent, members = _layout_of(tuple([(name, each.type, each.size) for name, each in tensors.items()]))
+        absent, members, originals = _layout_of(tuple([(name, each.type, each.size) for name, each in tensors.items()]))
         if not sample.start:
             first = sample
             about = sample_json.of_clip(sample.clip, sample.time, sample.meta, absent)
         elif absent or first is None or (sample.clip, sample.time) != (first.clip, first.time):
             return False
-        text = with_span(about, sample.start, sample.stop)
+        text = with_span(about, sample.start, sample.stop, originals)
         if stream.position + len(expected) != sample.offset or len(text) > MAX_JSON_BYTES:
             return False
         if not is_own_key(key, sample.start, sample.stop):

@@ -10,7 +10,7 @@ from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
 from wds_tools.format.keys import split_key
 from wds_tools.format.members import parse_json
 from wds_tools.format.metadata import Columns, from_json, plain
-from wds_tools.format.sample_json import MAX_JSON_BYTES
+from wds_tools.format.sample_json import MAX_JSON_BYTES, indexed_type, originals_in
 from wds_tools.format.tar_reader import Member, Stream
 from wds_tools.format.tensors import read_header
 from wds_tools.format.timing import time_from_json, time_to_text
@@ -24,6 +24,7 @@ class OwnSamples(Scanner):
         super().__init__(shown, values=values)
         self._columns = columns
         self._time_axes: dict[str, int] = {}
+        self._originals: dict[str, Any] = {}
 
     def read_member(self, stream: Stream, member: Member, suffix: str, sample: Sample) -> None:
         payload = Payload(stream)
@@ -33,13 +34,17 @@ class OwnSamples(Scanner):
             raise DataError("a sample is its JSON, then its tensors or its audio")
         if is_json:
             self._time_axes = {}
+            self._originals = {}
             self._describe(sample, parse_json(payload.take(member.size)))
         elif suffix in AUDIO_EXTENSIONS:
             sample.tensors[AUDIO] = Stored(suffix, member.offset, member.size, self._read_audio(payload, member))
         else:
             for name, (tensor_type, offset) in read_header(payload.take, member.size).tensors.items():
                 checksum = self.read_tensor(payload, name, tensor_type, self._time_axes.get(name))
-                sample.tensors[name] = Stored(str(tensor_type), member.offset + offset, tensor_type.size, checksum)
+                text = str(indexed_type(tensor_type, self._originals.pop(name, None)))
+                sample.tensors[name] = Stored(text, member.offset + offset, tensor_type.size, checksum)
+            if self._originals:
+                raise DataError(f"its JSON gives an original type to {min(self._originals)}, which it lacks")
 
     def _read_audio(self, payload: Payload, member: Member) -> int:
         if not self.values:
@@ -61,6 +66,7 @@ class OwnSamples(Scanner):
         if not isinstance(absent, list) or not all(isinstance(name, str) for name in absent):
             raise DataError("absent must be a list of names")
         self._time_axes = {each.name: each.axis for each in axes}
+        self._originals = originals_in(about)
         sample.clip = plain(clip)
         sample.start = start
         sample.stop = stop

@@ -17,6 +17,7 @@ from wds_tools.format.files import CARD, StoredFile, family, index_path, joined_
 from wds_tools.format.index import AUDIO, encode_index, join_rows, needs_format_3
 from wds_tools.format.manifest import Manifest, TableInfo
 from wds_tools.format.metadata import Columns, ColumnTypes, check_appendable
+from wds_tools.format.shrinking import largest_errors
 from wds_tools.format.tensors import parse_type
 from wds_tools.processes import map_threads
 from wds_tools.writing.held_out import Move, place_appended
@@ -49,6 +50,8 @@ def commit_receipts(
             moves |= shard_moves
             moves[transaction.files.place(index.path)] = index.path
             info = replace(info, shards=(*info.shards, *shards), index=(*info.index, index))
+            errors = largest_errors(info.cast_errors, *(receipt.cast_errors for receipt in filled))
+            info = replace(info, cast_errors=errors)
             if needs_format_3(rows):
                 info = replace(info, has_format_3_samples=True)
             if not family(name):

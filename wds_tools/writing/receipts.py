@@ -25,6 +25,7 @@ class Receipt:
     types: Columns | None = None  # the state of a ColumnTypes that has seen these clips
     is_mixed: bool = False  # whether some samples' JSON was written before `columns` were known
     needs: dict[str, int] = field(default_factory=dict)  # how many rows of each shared table the rank had by then
+    cast_errors: dict[str, float] = field(default_factory=dict)  # the largest, by tensor
 
     def save(self, files: NewFiles, name: str) -> None:
         about = vars(self) | {"shards": list(map(asdict, self.shards))}

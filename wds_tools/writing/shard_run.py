@@ -16,6 +16,7 @@ from wds_tools.format.index import IndexRows, samples_from_arrow
 from wds_tools.format.keys import stem_of
 from wds_tools.format.metadata import Columns, conform, restore, widens
 from wds_tools.format.shard_writer import ShardWriter
+from wds_tools.format.shrinking import largest_errors
 from wds_tools.writing.claim import NewFiles
 from wds_tools.writing.receipts import Receipt
 
@@ -32,6 +33,7 @@ class ShardRun:
         self._rows = IndexRows()
         self._metas: list[Mapping[str, Any]] = []  # of each clip, as it was given
         self._is_mixed = False
+        self._cast_errors: dict[str, float] = {}
 
     def __enter__(self) -> "ShardRun":
         return self
@@ -63,6 +65,8 @@ class ShardRun:
     def add(self, stem: str, clip_id: str, meta: Mapping[str, Any], clip: CheckedClip, span: int | None = None) -> None:
         self._writer.add(stem, clip_id, meta, clip, span or self._span)
         self._metas.append(meta)
+        if clip.cast_errors:
+            self._cast_errors = largest_errors(self._cast_errors, clip.cast_errors)
 
     def close(self) -> None:
         with self._sink:
@@ -74,7 +78,13 @@ class ShardRun:
             given = iter(self._metas)
             self._rows.metas = [old if old is None else conform(next(given), self._columns) for old in self._rows.metas]
         rows = self._rows.to_arrow(self._columns)
-        return Receipt(shards=self._shards, rows=rows, columns=self._columns, is_mixed=self._is_mixed)
+        return Receipt(
+            shards=self._shards,
+            rows=rows,
+            columns=self._columns,
+            is_mixed=self._is_mixed,
+            cast_errors=self._cast_errors,
+        )
 
 
 def up_to_date(files: NewFiles, receipt: Receipt, was: Columns, columns: Columns) -> Receipt:
@@ -91,4 +101,5 @@ def up_to_date(files: NewFiles, receipt: Receipt, was: Columns, columns: Columns
                 clip = CheckedClip(read_written_clip(files.store, path, samples))
                 run.add(stem_of(first.key), first.clip, restore(first.meta, was), clip, first.stop)
             run.close()
-    return replace(run.receipt(), skipped=receipt.skipped, types=receipt.types, needs=receipt.needs)
+    again = run.receipt()
+    return replace(receipt, shards=again.shards, rows=again.rows, columns=again.columns, is_mixed=again.is_mixed)

@@ -1,9 +1,10 @@
 """What a conversion, a commit or a copy tells its user."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from wds_tools.format.manifest import Manifest
+from wds_tools.format.shrinking import Shrinking, largest_errors
 from wds_tools.storage import Store
 from wds_tools.units import counted, printable, show_size
 
@@ -36,9 +37,17 @@ class Summary:
         return "\n".join([printable(self.text, keep="\n"), *map(printable, lines)])
 
 
+def _cast_notes(manifest: Manifest) -> Iterator[str]:
+    errors = largest_errors(*(info.cast_errors for info in manifest.tables.values()))
+    for name, dtype in Shrinking.recorded(manifest.options).cast.items():
+        if name in errors:
+            yield f"{name} is stored as {dtype}. The largest error is {errors[name]:.3g}."
+
+
 def summarize(store: Store, manifest: Manifest, *, notes: Sequence[str] = (), skipped: Sequence[str] = ()) -> Summary:
     rows = [(name, len(info.shards), info.samples, show_size(info.size)) for name, info in manifest.tables.items()]
     head = f"Dataset {store.url} ({manifest.layout}, revision {manifest.revision})"
+    notes = [*notes, *_cast_notes(manifest)]
     if manifest.edits:
         notes = [*notes, "These are the tables as written. shardify inspect shows them with their edits."]
     return Summary(

@@ -15,6 +15,7 @@ from wds_tools.format.files import SHARED, check_table_name, family
 from wds_tools.format.keys import Stems
 from wds_tools.format.metadata import leaves_of, plain
 from wds_tools.format.shard_writer import check_member_sizes
+from wds_tools.format.shrinking import CastOption, Shrinking
 from wds_tools.format.time_rules import TimeOption, resolve_time, time_texts
 from wds_tools.storage import Location, StorageOptions, open_store
 from wds_tools.units import parse_size
@@ -40,6 +41,8 @@ class DatasetWriter:
         time_axis: The tensors' time axes, the main one first: `{"video": 1, "actions": "0:causal4"}`.
         span: How many steps of the main tensor a sample holds. By default, about 1 MiB of them.
         shard_size: The size to aim for, such as "512MB".
+        shrink: Store float32 as bfloat16 or float16 where that is exact, and leave out trailing rows of zeros.
+        cast: For some float32 tensors, "bfloat16" or "float16", to store them so although that rounds.
         overwrite: Replace the dataset that is there.
         append: Add to the dataset that is there.
         resume: Keep what an earlier run of this rank has stored, and ignore those clips if they are written again.
@@ -57,6 +60,8 @@ class DatasetWriter:
         time_axis: TimeOption = (),
         span: int | None = None,
         shard_size: int | str | None = None,
+        shrink: bool = False,
+        cast: CastOption = None,
         overwrite: bool = False,
         append: bool = False,
         resume: bool = False,
@@ -70,6 +75,7 @@ class DatasetWriter:
             time_axis=list(time_texts(time_axis)),
             span=span,
             shard_size=None if shard_size is None else parse_size(shard_size),
+            shrinking=Shrinking.given(shrink, cast),
             references=references or {},
             rank=rank,
             world_size=world_size,
@@ -98,6 +104,7 @@ class DatasetWriter:
         dataset = self._dataset_to_go_on_with()
         self._job = options.job(dataset)
         self._rules = time_rules(self._job, dataset)
+        self._shrinking = Shrinking.recorded(self._job.options)
         self._groups = GroupRules(dataset) if dataset else None
         self._reuses_rows = options.resume or options.world_size > 1 or bool(dataset and transaction.finished_job)
         self._shards = None  # stays so if the job is finished, and only being run again
@@ -205,6 +212,7 @@ class DatasetWriter:
                 raise DataError(f"it lacks the main tensor, {self._rules[0].name}. Check time_axis")
         if is_clip:
             self._check_references(values)
+        self._shrinking.apply(clip)
         check_member_sizes(clip, self._job.options["span"])
         return clip, values
 

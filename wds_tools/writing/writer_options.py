@@ -9,6 +9,7 @@ import numpy as np
 from wds_tools.dataset.opened import Dataset
 from wds_tools.format.files import SHARED, check_table_name
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE
+from wds_tools.format.shrinking import Shrinking
 from wds_tools.format.time_rules import TimeRule, parse_rule, parse_time_rules
 from wds_tools.units import require_integer
 from wds_tools.writing.writer_job import WriterJob, written_digest
@@ -19,6 +20,7 @@ class WriterOptions:
     time_axis: list[str]
     span: int | None
     shard_size: int | None
+    shrinking: Shrinking
     references: Mapping[str, str]
     rank: int
     world_size: int
@@ -44,6 +46,7 @@ class WriterOptions:
     def job(self, dataset: Dataset | None) -> WriterJob:
         """For a new dataset, or for going on with `dataset`."""
         options: dict[str, Any] = {"time_axis": self.time_axis, "shard_size": self.shard_size, "span": self.span}
+        options |= self.shrinking.as_options()
         references = {column: SHARED + table for column, table in self.references.items()}
         if dataset:
             options = _inherited(dataset, options)
@@ -91,7 +94,7 @@ def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
                 f"{dataset.store.url} was written with {name}={stored.get(name)!r}, so it cannot go on with "
                 f"{value!r}. Leave the option out, or choose another destination."
             )
-    return {name: stored.get(name) for name in given}
+    return {name: stored.get(name) for name in given} | Shrinking.recorded(stored).as_options()
 
 
 def _inherited_references(dataset: Dataset, given: dict[str, str]) -> dict[str, str]:

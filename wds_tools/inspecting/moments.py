@@ -1,0 +1,65 @@
+"""Running means and spreads, which stay exact to float64 however many values pass and however far from 0 they lie."""
+
+import numpy as np
+
+from wds_tools.format.tensors import DTYPES, RawTensor, TensorType
+
+_VALUES_AT_ONCE = 1 << 16  # as float64 they fit a core's own cache
+
+
+def as_numbers(tensor: RawTensor) -> np.ndarray:
+    if tensor.dtype.label in ("BF16", "F16"):
+        as_float32 = RawTensor(tensor.dtype, tensor.bits, TensorType(DTYPES["F32"], tensor.shape)).restored()
+        return as_float32.bits.view(np.float32)
+    if tensor.dtype.label.startswith("F8"):
+        from wds_tools.format.to_torch import to_torch
+
+        return to_torch(tensor).float().numpy()
+    if tensor.dtype.label in ("C64", "F4"):
+        raise ValueError(f"There are no statistics of {tensor.dtype.name}.")
+    return tensor.bits.view(tensor.dtype.name)
+
+
+class Moments:
+    """The arrays have a value for each of `size` rows."""
+
+    def __init__(self, size: int) -> None:
+        self.count = 0
+        self.mean = np.zeros(size)
+        self.squares = np.zeros(size)  # summed, of the distances from the mean
+        self.min = np.full(size, np.inf)
+        self.max = np.full(size, -np.inf)
+
+    def add(self, values: np.ndarray) -> None:
+        """`values` has those rows, and any number of columns."""
+        rows, columns = values.shape
+        centre = self.mean if self.count else values[:, :256].mean(axis=1, dtype=np.float64)
+        sums = np.zeros(rows)
+        squares = np.zeros(rows)
+        width = max(_VALUES_AT_ONCE // rows, 64)
+        ones = np.ones(min(width, columns))
+        with np.errstate(all="ignore"):
+            for start in range(0, columns, width):
+                piece = values[:, start : start + width].astype(np.float64)
+                piece -= centre[:, None]
+                sums += np.einsum("ij,j->i", piece, ones[: piece.shape[1]])
+                squares += np.einsum("ij,ij->i", piece, piece)
+            own = Moments(rows)
+            own.count = columns
+            own.mean = centre + sums / columns
+            own.squares = np.maximum(squares - sums * sums / columns, 0)
+            own.min = values.min(axis=1).astype(np.float64)
+            own.max = values.max(axis=1).astype(np.float64)
+        self.merge(own)
+
+    def merge(self, other: "Moments") -> None:
+        if not other.count:
+            return
+        count = self.count + other.count
+        with np.errstate(all="ignore"):
+            distance = other.mean - self.mean
+            self.squares = self.squares + other.squares + distance * distance * (self.count * other.count / count)
+            self.mean = self.mean + distance * (other.count / count)
+        self.min = np.minimum(self.min, other.min)
+        self.max = np.maximum(self.max, other.max)
+        self.count = count
