@@ -69,6 +69,12 @@ def same_batches(got, want):
         same(one, other)
 
 
+def hold(batches, wanted):
+    """Each batch has what is wanted of it, and may have more."""
+    for batch, want in zip(batches, wanted, strict=True):
+        same(batch, want)
+
+
 def stack(tensors, length=None, axis=0, fill=0):
     length = max(each.shape[axis] for each in tensors) if length is None else length
     out = torch.full((len(tensors), length, *tensors[0].movedim(axis, 0).shape[1:]), fill, dtype=tensors[0].dtype)

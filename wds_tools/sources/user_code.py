@@ -1,6 +1,7 @@
 """Running a user's function or Dataset in a conversion: naming its faults, and noticing when it has changed."""
 
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -52,7 +53,9 @@ def _described(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return xxhash.xxh3_64_hexdigest(value.tobytes())
-    if hasattr(value, "detach") and not isinstance(value, type):
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(type(value), "detach") and hasattr(value, "dtype"):
         return _described(value.detach().cpu().double().numpy(), depth)
     if not depth:
         return type(value).__name__
