@@ -45,7 +45,10 @@ def _show_problem(text: object, arguments: Sequence[str]) -> None:
 
 def _convert(options: Options) -> object:
     from wds_tools.converting.run import convert
+    from wds_tools.sources.user_code import NamedFunction
 
+    if name := options.pop("dataset"):
+        options["source"] = NamedFunction(name)
     return convert(**options)
 
 
@@ -128,8 +131,8 @@ def _add(change: Any, options: Options) -> None:
     on = options.pop("on")
     if columns is not None:
         change.add_columns(columns, on=on or "clip", **options)
-    elif on or options["encoding"]:
-        raise ValueError("--on and --encoding go with --columns. Tensors are joined by clip id.")
+    elif on or options["encoding"] or options["update"]:
+        raise ValueError("--on, --update and --encoding go with --columns. Tensors are joined by clip id.")
     else:
         change.add_tensors(tensors, replace=options["replace"])
 
@@ -140,15 +143,23 @@ def _drop(change: Any, options: Options) -> None:
 
 def _split(change: Any, options: Options) -> None:
     pairs = options.pop("fractions")
+    clips = options.pop("clips")
+    where = _conditions(options.pop("where"))
+    bare_names = [name for name, fraction in pairs if fraction is None]
     if len(dict(pairs)) < len(pairs):
         raise ValueError("A split is named twice.")
-    change.split(dict(pairs), **options)
+    if len(bare_names) != bool(clips or where) or (where and len(pairs) > 1):
+        raise ValueError("A split should look like val=0.02, or like val with either --clips or --where.")
+    if where:
+        change.split(bare_names[0], where=where, **options)
+    else:
+        change.split(dict(pairs) | dict.fromkeys(bare_names, clips), **options)
 
 
-def _fraction(text: str) -> tuple[str, float]:
-    name, _, fraction = text.partition("=")
+def _fraction(text: str) -> tuple[str, float | None]:
+    name, has_fraction, fraction = text.partition("=")
     try:
-        return name, float(fraction)
+        return name, float(fraction) if has_fraction else None
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} should look like val=0.02") from None
 
@@ -246,7 +257,8 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
     either("--columns", metavar="FILE", help="CSV, JSON Lines or Parquet")
     either("--tensors", metavar="DATASET", help="a dataset with the same clip ids")
     add = parser.add_argument
-    add("--on", metavar="COLUMN", help="that the file and the dataset both have (default: clip)")
+    add("--on", metavar="THEIRS=OURS", help="the file's column and the dataset's, or one name for both (default: clip)")
+    add("--update", action="store_true", help="change existing columns only in the clips that have a row")
     add("--replace", action="store_true", help="replace columns or tensors of the same name")
     add("--encoding", **encoding)
 
@@ -257,8 +269,13 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
     add("--tensors", nargs="+", action="extend", metavar="NAME")
     add("--encoding", **encoding)
 
-    add = editing("split", _split, "Hold some train clips out.", "latents val=0.02 --group-by video").add_argument
-    add("fractions", nargs="+", type=_fraction, metavar="SPLIT=FRACTION")
+    parser = editing("split", _split, "Hold some train clips out.", "latents val=0.02 --group-by video")
+    add = parser.add_argument
+    add("fractions", nargs="+", type=_fraction, metavar="SPLIT[=FRACTION]")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--clips", metavar="FILE", help="the clips of the split that has no fraction, listed as for drop")
+    either("--where", **where)
+    add("--encoding", **encoding)
     add(
         "--group-by",
         metavar="COLUMN",
@@ -281,7 +298,7 @@ def _add_editing_commands(command: Callable[..., argparse.ArgumentParser]) -> No
     _add_writing_options(add)
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     def settings(about: str, example: str) -> dict[str, Any]:
         shape = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
         return {"description": about, "epilog": f"example:\n  shardify {example}", **shape}
@@ -304,10 +321,13 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         "train_cache s3://bucket/latents",
     )
     add = convert.add_argument
-    add("source", metavar="SOURCE", help="a folder, or for audio a manifest")
+    if not any(each.partition("=")[0] == "--dataset" for each in arguments):
+        add("source", metavar="SOURCE", help="a folder, or for audio a manifest")
     add("dest", metavar="DEST", help="a new folder or URL")
+    add("--dataset", metavar="MODULE:FUNCTION", help="in place of SOURCE: a function that returns a torch Dataset")
+    add("--id", metavar="KEY", help="the key of a Dataset's items that holds their ids (default: their numbers)")
     _add_writing_options(add)
-    if chosen == "convert":
+    if "convert" in arguments[:1]:
         _add_layout_options(convert)
 
     add = command(
@@ -407,7 +427,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = vars(_parser(next(iter(arguments), None)).parse_args(arguments))
+        options = vars(_parser(arguments).parse_args(arguments))
     except _UsageError as error:
         _show_problem(error, arguments)
         sys.exit(2)

@@ -106,7 +106,7 @@ def statistics(folder: Path) -> Iterator[str]:
     yield f"stats takes {_ratio(measure, lambda: sum(map(touch, loader)))} the time of an epoch of that tensor"
 
 
-def _peak_megabytes(job: str, source: Path, dest: Path) -> float:
+def peak_megabytes(job: str, source: Path, dest: Path) -> float:
     code = f"import sys, wds_tools; source, dest = sys.argv[1:]; {job}"
     peak = 0
     with subprocess.Popen(["timeout", "600", sys.executable, "-c", code, source, dest]) as process:
@@ -122,7 +122,7 @@ def _peak_megabytes(job: str, source: Path, dest: Path) -> float:
 def memory(folder: Path) -> Iterator[str]:
     sources = [_write_clips(folder / str(count), count, (16, 21, 16, 16)) for count in (1_000, 10_000)]
     for name, job in JOBS.items():
-        small, large = (_peak_megabytes(job, source, folder / "out") for source in sources)
+        small, large = (peak_megabytes(job, source, folder / "out") for source in sources)
         yield f"{name} peaks at {small:.0f} MB, and at {large:.0f} MB for ten times the clips"
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import orders
 import pytest
 import torch
+import varied_clips
 import varied_clips as clips
 from judges import convert, keys, same, same_batches
 from stand_in import LateLink
@@ -225,3 +226,13 @@ def test_count_adds_the_lengths_of_further_tensors_to_the_tokens(dest, pack):
         assert not pack or batch["cu_seqlens"].diff().tolist() == tokens
     with pytest.raises(ValueError, match="count names 'txet'"):
         loaders.ShardDataset(dest, loaders.Windows(count=["txet"]))
+
+
+def test_drop_last_tells_of_shapes_that_would_never_come(tmp_path):
+    dest = varied_clips.write(tmp_path / "d", 10)  # with 4, 3 and 3 clips of a shape
+    recipe = loaders.Windows(3, pad={"text": 4})
+    with pytest.warns(UserWarning, match="no epoch has 6 examples"):
+        assert (
+            len(loaders.ShardDataset(dest, recipe, batch_size=2, bucket=True, drop_last=True, rank=0, world_size=2))
+            == 1
+        )

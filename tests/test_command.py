@@ -19,7 +19,7 @@ COMMANDS = ["convert", "commit", "validate", "inspect", "index", "copy", "bench"
 def test_help_has_an_example_that_parses(command):
     assert command in run("--help")
     words = shlex.split(re.search(r"example:\n  shardify (.*)", run(command, "--help"))[1])
-    assert words[0] == command and shardify._parser(command).parse_args(words).run
+    assert words[0] == command and shardify._parser(words).parse_args(words).run
 
 
 def test_help_imports_nothing_heavy():

@@ -90,7 +90,7 @@ def test_ids_that_look_like_numbers_stay_text(tmp_path):
     ("text", "flags", "status", "message"),
     [
         ("clip,score\nc1,1\nc2,2\nc1,3\n", [], 1, "line 2 and line 4: clip 'c1' is repeated"),
-        ("clip,score\nc1.mp4,1\n", [], 1, "c1.mp4"),
+        ("clip,score\nclip_1,1\n", [], 1, "clip_1"),
         ("name,score\nc1,1\n", [], 1, "header with the columns clip"),
         ("clip,score\nc1,1,5\n", [], 1, "line 2"),
         ("clip\nc1\n", [], 1, "no column to add"),
@@ -365,7 +365,7 @@ def test_a_file_that_names_its_clips_otherwise_is_told_the_way_out(rows, tmp_pat
     dest, scores = shutil.copytree(rows.dest, tmp_path / "dest"), tmp_path / "scores.csv"
     scores.write_text("file,score\nr1,0.1\n")
     assert re.search("begins with 'file,score'.* --on", run("add", dest, "--columns", scores, status=1))
-    assert "Rename that column" in run("add", dest, "--columns", scores, "--on", "file", status=2)
+    assert "--on THEIRS=OURS" in run("add", dest, "--columns", scores, "--on", "file", status=2)
     scores.write_text("clip,score\nr1,0.1\n")
     run("add", dest, "--columns", scores)
     assert "Dropped 1 clip where score < 0.3," in run("drop", dest, "--where", "score<0.3")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import trainer_caches
+import varied_clips
 import varied_clips as clips
 from judges import in_order, same, same_batches
 from torch.utils.data import DataLoader, default_collate
@@ -135,3 +136,25 @@ def test_items_that_are_batches_are_those_of_a_single_rank(dest):
         items.set_epoch(epoch)
         alone.set_epoch(epoch)
         same_batches([items[number] for number in range(len(items))], alone)
+
+
+@pytest.mark.integration
+def test_accelerate_counts_on_from_the_epoch_that_was_set(tmp_path):
+    from accelerate.data_loader import DataLoaderShard
+
+    batches = loaders.ShardDataset(varied_clips.write(tmp_path / "d"), loaders.Windows(3), bucket=True).as_map(
+        batches=True
+    )
+
+    def drawn(items):
+        return [(batch["clip"], batch["start"].tolist()) for batch in items]
+
+    epochs = []
+    for epoch in (5, 6, 2):
+        batches.set_epoch(epoch)
+        epochs.append(drawn(batches[number] for number in range(len(batches))))
+    prepared = DataLoaderShard(batches, collate_fn=lambda items: items[0])
+    batches.set_epoch(5)
+    assert [drawn(prepared), drawn(prepared)] == epochs[:2]
+    prepared.set_epoch(2)
+    assert drawn(prepared) == epochs[2]

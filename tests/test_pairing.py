@@ -1,5 +1,7 @@
 """Files that are halves of clips, and folders that are named as splits."""
 
+import base64
+import hashlib
 import re
 import shlex
 import shutil
@@ -10,7 +12,7 @@ import pytest
 import torch
 import trainer_caches
 import webdataset as wds
-from judges import in_order, run
+from judges import REPOSITORY, in_order, run
 from safetensors.torch import save_file
 
 import loaders
@@ -211,3 +213,41 @@ def test_a_file_that_was_moved_to_val_is_not_appended_beside_its_clip_in_train(t
     (tmp_path / "s/val").mkdir()
     shutil.move(tmp_path / "s/train/b.pt", tmp_path / "s/val")
     assert "has its tensors in train" in run("convert", tmp_path / "s", tmp_path / "d", "--append", status=1)
+
+
+def ai_toolkit(folder, resolutions):
+    """Its hashes are 22 characters of URL-safe base64, which has the very `_` that parts them from the name."""
+    for number in range(12):
+        files = [("_latent_cache", "latent", size) for size in resolutions] + [("_t_e_cache", "text_embed", 0)]
+        for cache, name, size in files:
+            digest = base64.urlsafe_b64encode(hashlib.md5(f"{number} {size}".encode()).digest()).decode()[:22]
+            builders.save(folder / f"{cache}/p_{number}_{digest}.safetensors", {name: torch.full((2,), number)})
+    return "--match latent='_latent_cache/{id}_*.safetensors' --match text='_t_e_cache/{id}_*.safetensors'"
+
+
+def finetrainers(folder):
+    for number in range(12):
+        latent = {"latents": torch.full((1, 2), number), "num_frames": 3}
+        trainer_caches.save_torch(folder / f"latent-{number}.pt", latent)
+        trainer_caches.save_torch(folder / f"condition-{number}.pt", {"states": torch.full((1, 2), number)})
+    return "--match latent='latent-{id}.pt' --match condition='condition-{id}.pt'"
+
+
+@pytest.mark.parametrize("write", [lambda folder: ai_toolkit(folder, [512]), finetrainers])
+def test_the_refusal_suggests_the_patterns_that_the_manual_gives(tmp_path, write):
+    flags = write(tmp_path / "s")
+    assert flags in run("convert", tmp_path / "s", tmp_path / "d", status=2)
+    assert flags in (REPOSITORY / "docs/trainers.md").read_text("utf-8")
+    run("convert", tmp_path / "s", tmp_path / "d", *shlex.split(flags))
+    batches = in_order(tmp_path / "d", loaders.Windows())
+    for batch in batches:
+        number = int(batch["clip"][0].removeprefix("p_"))
+        assert [value.unique().tolist() for name, value in batch.items() if "." in name] == [[number]] * 2
+    assert len(batches) == 12
+
+
+def test_several_resolutions_of_an_image_are_never_taken_for_other_images(tmp_path):
+    flags = ai_toolkit(tmp_path / "s", [512, 768, 1024])
+    assert flags in run("convert", tmp_path / "s", tmp_path / "d", status=2)
+    said = run("convert", tmp_path / "s", tmp_path / "d", *shlex.split(flags), "--skip-bad", status=1)
+    assert "several files for the clip p_0:" in said and "--dataset" in said

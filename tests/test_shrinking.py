@@ -38,14 +38,17 @@ VALUES = {
         -1, torch.tensor(0), 2
     ),
 }
-PART = loaders.parts.Partner(loaders.Windows(2), same="film")
+PADDED = {"text": None}
+PART = loaders.parts.Partner(loaders.Windows(2, pad=PADDED), same="film")
 WAYS = {
-    "whole clips": {"recipe": loaders.Windows()},
+    "whole clips": {"recipe": loaders.Windows(pad=PADDED)},
     "windows": {"recipe": loaders.Windows(3, pad={"text": 9}, pad_value=-2, join=["prompt"])},
-    "parts": {"recipe": loaders.Windows(2, add={"past": loaders.parts.Steps("video", [-2, -1]), "other": PART})},
+    "parts": {
+        "recipe": loaders.Windows(2, pad=PADDED, add={"past": loaders.parts.Steps("video", [-2, -1]), "other": PART})
+    },
     "buckets": {"recipe": loaders.Windows(), "bucket": True},
-    "packs": {"recipe": loaders.Windows(count=["text"]), "pack": True, "max_tokens": 200},
-    "blocks": {"recipe": loaders.Windows(2), "shuffle": "blocks"},
+    "packs": {"recipe": loaders.Windows(pad=PADDED, count=["text"]), "pack": True, "max_tokens": 200},
+    "blocks": {"recipe": loaders.Windows(2, pad=PADDED), "shuffle": "blocks"},
     "collated": {"recipe": loaders.Collated(), "bucket": True},
 }
 KINDS = st.sampled_from(list(VALUES))
@@ -102,7 +105,7 @@ def test_every_order_and_way_of_delivery_gives_the_same_bits(tmp_path_factory, c
             patch.setitem(device.LINKS, "cpu", LateLink)
             got.set_epoch(0)
             same_batches(loaders.Loader(got, device="cpu"), batches)
-    want, got = (loaders.ShardDataset(each, loaders.Windows(2)) for each in pair)
+    want, got = (loaders.ShardDataset(each, loaders.Windows(2, pad=PADDED)) for each in pair)
     same(got.fetch(["c1", "c0"], start=0), want.fetch(["c1", "c0"], start=0))
 
 

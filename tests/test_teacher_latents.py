@@ -29,7 +29,7 @@ def test_code_in_a_file_never_runs_and_a_missing_prompt_is_named(tmp_path):
     torch.save(made.clips["p1"] | {"note": Touches()}, made.source / "p1.pt")
     torch.save(made.clips["p2"] | {"prompt_idx": 3}, made.source / "p2.pt")
     output = run("convert", made.source, tmp_path / "d", "--skip-bad")
-    assert "p1.pt: it is damaged, or holds more" in output and "p2.pt: prompt_idx is 3" in output
+    assert "p1.pt: it holds more" in output and "p2.pt: prompt_idx is 3" in output
     assert (
         in_order(tmp_path / "d", batch_size=5)[0]["clip"] == ["p0", "p3", "p4"] and not (tmp_path / "touched").exists()
     )

@@ -138,13 +138,23 @@ def map_files(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 
 def map_processes(
-    function: Callable[[T], R], items: Iterable[T], workers: int, *, fork: bool = True, in_order: bool = False
+    function: Callable[[T], R],
+    items: Iterable[T],
+    workers: int,
+    *,
+    fork: bool = True,
+    in_order: bool = False,
+    always_apart: bool = False,
 ) -> Iterator[tuple[T, R]]:
-    """Each item with its result, as they finish. No worker outlives an error, Ctrl-C or this process."""
+    """Each item with its result, as they finish. No worker outlives an error, Ctrl-C or this process.
+
+    One worker is this process itself. So it is for a single item too, unless `always_apart`.
+    """
     first = list(islice(items := iter(items), workers))
     waiting = chain(first, items)
+    needs_workers = len(first) > 1 or (always_apart and workers > len(first) > 0)
     workers = len(first)
-    if workers <= 1 or multiprocessing.current_process().daemon:  # which may have no children
+    if not needs_workers or multiprocessing.current_process().daemon:  # which may have no children
         yield from ((item, function(item)) for item in waiting)
         return
     # Fork where it is safe: it needs no __main__ guard in the user's script, and starts at once.

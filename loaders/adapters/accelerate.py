@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from loaders import compat
 from loaders.adapters import transformers
+from loaders.epochs import Epochs
 
 _LOADERS = "accelerate.data_loader"
 
@@ -57,6 +58,28 @@ def refuse_second_split() -> None:
                 "This dataset is already split between ranks, and accelerator.prepare() would split it again. "
                 "Use loaders.Loader or wds.WebLoader, which prepare() leaves alone."
             )
+
+
+class PreparedEpochs:
+    """A prepared DataLoader sets its dataset's epoch to its own count of passes, which begins at 0 after a resume.
+
+    That would undo the user's `set_epoch`, and repeat the first epochs. So the count goes on from what the user chose.
+    """
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs = epochs
+        self._own_calls = 0  # how many calls the epochs had had after the last of Accelerate's
+        self._offset = 0
+
+    def choose(self, epoch: int) -> None:
+        epochs = self._epochs
+        if not any(frame.f_code.co_name == "__iter__" for frame in compat.calling_frames(_LOADERS)):
+            epochs.choose(epoch)
+            return
+        if epochs.epoch_calls != self._own_calls:
+            self._offset = epochs.chosen_epoch - epoch
+        epochs.choose(max(epoch + self._offset, 0))
+        self._own_calls = epochs.epoch_calls
 
 
 class _AsDataset(IterableDataset[Any]):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from loaders.adapters.accelerate import PreparedEpochs
 from loaders.epochs import Epochs
 from loaders.order.base import Selection
 from loaders.order.cursor import Cursor
@@ -60,11 +61,12 @@ class _ByNumber(Dataset[dict[str, Any]]):
     def __init__(self, schedule: SplitSchedule, epochs: Epochs) -> None:
         self._schedule = schedule
         self._epochs = epochs
+        self._prepared = PreparedEpochs(epochs)
 
     def set_epoch(self, epoch: int) -> None:
         """The same as the dataset's. From now on draws follow the epoch, also in running workers."""
         require_integer("epoch", epoch, 0)
-        self._epochs.choose(int(epoch))
+        self._prepared.choose(int(epoch))
 
     def _chosen_epoch(self) -> int | None:
         outlook = self._epochs.outlook

@@ -64,7 +64,8 @@ class MainShapes:
     def __init__(self, recipe: Recipe, index: Index, examples: Examples, buckets: np.ndarray) -> None:
         table, clips = index.table, examples.clip
         main = recipe.main_tensor(index, clips)
-        stored_types = by_chunks(lambda rows: table.stored(main).types.codes[table.holder(main).first[rows]], clips)
+        type_codes = table.stored(main).original_types.codes
+        stored_types = by_chunks(lambda rows: type_codes[table.holder(main).first[rows]], clips)
         deciding = [buckets, stored_types, by_chunks(table.steps, clips), *examples.columns()[1:]]
         self._kinds = joint_codes(len(examples), deciding)
         models = _one_of_each(self._kinds)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from loaders.examples.blocks import require_stored_by_shape
 from loaders.examples.bucket_sizes import SizeOfShape
-from loaders.examples.ordering import Grouping, choose_grouping
+from loaders.examples.ordering import Grouped, Grouping, choose_grouping
 from loaders.examples.settings import Settings
 from loaders.examples.traits import Traits
 from loaders.order.arranging import Shuffle
@@ -116,7 +116,18 @@ class Catalog:
         if (batching, variant) not in self._orders:
             order = self._order_of(self.grouping(batching, variant), batching, variant, self._seed(variant))
             self._orders[batching, variant] = order
+            self._warn_of_small_buckets(self.grouping(batching, variant), batching)
         return self._orders[batching, variant]
+
+    def _warn_of_small_buckets(self, grouping: Grouping, batching: Batching) -> None:
+        if not batching.drop_last or not isinstance(grouping, Grouped):
+            return
+        if 0 < (count := grouping.groups.in_small_buckets(batching.world_size)) < grouping.line.count:
+            warnings.warn(
+                f"With drop_last, no epoch has {counted(count, 'example')} of {self.settings.split}, whose shapes are "
+                f"too rare to fill a step on {counted(batching.world_size, 'rank')}. To keep them, use even=True.",
+                stacklevel=2,
+            )
 
     def later_order(self, sample: Sample, batching: Batching, variant: int, leg: int) -> Order:
         seed = key_of(self._seed(variant), "leg", leg)

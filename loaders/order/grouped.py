@@ -27,6 +27,12 @@ class Groups:
     def group_at(self, place: int) -> int:
         return int(np.searchsorted(self.edges, place, "right")) - 1
 
+    def in_small_buckets(self, world_size: int) -> int:
+        """How many places are in buckets that cannot fill one step."""
+        firsts = np.flatnonzero(np.diff(self.bucket, prepend=-1))
+        sizes = np.add.reduceat(np.diff(self.edges), firsts)
+        return int(sizes[sizes < self.batch_size[firsts].astype(np.int64) * world_size].sum())
+
 
 def _length_classes(tokens: np.ndarray) -> np.ndarray:
     """Each length with its low bits cleared. They are negated, so that the longest sort first."""

@@ -24,6 +24,7 @@ _DEFAULTS: dict[str, Callable[[], Recipe]] = {
     "musubi": MusubiLatents,
     "sd-scripts": SdLatents,
     "files": Collated,
+    "dataset": Collated,
     "adopted": Members,
 }
 

@@ -22,6 +22,7 @@ from wds_tools.processes import map_processes, map_threads, progress_bar
 from wds_tools.sources import describe, input_files
 from wds_tools.sources.base import Source
 from wds_tools.sources.datasets import StoredDatasets
+from wds_tools.sources.user_dataset import UserDataset
 from wds_tools.units import counted, require_integer, show_size, some
 from wds_tools.writing.claim import NewFiles
 from wds_tools.writing.held_out import Move
@@ -30,6 +31,8 @@ from wds_tools.writing.ownership import PLAN
 from wds_tools.writing.receipts import load_receipt, receipt_path
 from wds_tools.writing.summary import Summary, columns_text, summarize
 from wds_tools.writing.transaction import Transaction
+
+_TASKS_A_WORKER = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,7 +213,11 @@ class Conversion:
         if settings.ray:
             finished = map_ray(writer, tasks, settings.ray, workers)
         else:
-            workers = 1 if files.store.one_process_only or files.store.gathers_writes else workers
+            if isinstance(self._source, UserDataset):
+                # A few shards would leave workers idle. Then all of them read for one shard, which is written here.
+                workers = self._source.workers if len(tasks) >= _TASKS_A_WORKER * self._source.workers else 1
+            if files.store.one_process_only or files.store.gathers_writes:
+                workers = 1
             results = map_processes(writer, tasks, workers, fork=getattr(self._source, "fork_safe", True))
             finished = (task for task, _ in results)
         with progress_bar("write", sum(task.size for task in tasks), settings.progress) as bar:

@@ -23,6 +23,7 @@ from wds_tools.format.shrinking import Shrinking
 from wds_tools.processes import map_processes, progress_bar
 from wds_tools.sources.base import Entry, Layout, Source
 from wds_tools.sources.datasets import StoredDatasets
+from wds_tools.sources.user_dataset import UserDataset
 
 _RUN_BYTES = 256 << 20
 
@@ -222,8 +223,9 @@ class Matcher:
         digests: dict[int, _Read | DataError] = {}
         fork = getattr(source, "fork_safe", True)
         read_jobs = partial(_read_jobs, source, self._shrinking)
+        workers = 1 if isinstance(source, UserDataset) else self._workers  # it has its own
         with progress_bar("compare", sum(job.entry.size for job in jobs), self._progress) as bar:
-            for run, results in map_processes(read_jobs, _runs(jobs), self._workers, fork=fork):
+            for run, results in map_processes(read_jobs, _runs(jobs), workers, fork=fork):
                 digests |= {job.number: result for job, result in zip(run, results, strict=True)}
                 bar.update(sum(job.entry.size for job in run))
         return digests

@@ -25,7 +25,12 @@ def map_ray(write: Callable[[Task], None], tasks: Sequence[Task], address: str, 
     running: dict[Any, Task] = {}
     try:
         remote = ray.remote(_run)
-        shared = ray.put(write)
+        try:
+            shared = ray.put(write)
+        except TypeError as error:
+            raise ValueError(
+                f"Ray cannot pickle the source ({error.__cause__ or error}). Pass a function that makes it."
+            ) from None
         waiting = iter(tasks)
         while True:
             running |= {remote.remote(shared, task): task for task in islice(waiting, _TASKS_IN_FLIGHT - len(running))}

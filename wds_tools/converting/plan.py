@@ -110,6 +110,7 @@ def _describe_tables(
         links = references.setdefault(family(name), {})
         for entry in members:
             links |= entry.links or {}
+    manifest.check_references(references.get("", {}))
     infos = {}
     for name in tables:
         info = manifest.tables.get(name, TableInfo())

@@ -1,7 +1,7 @@
 """Taking stock of a source."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from wds_tools.errors import DataError, attempt
@@ -64,7 +64,7 @@ def _read(source: Source, entries: Sequence[Entry]) -> Iterator[Clip | DataError
     yield from source.read(entries)
 
 
-def read_clips(source: Source, entries: Sequence[Entry]) -> Iterator[CheckedClip | DataError]:
+def read_clips(source: Source, entries: Sequence[Entry]) -> Generator[CheckedClip | DataError, None, None]:
     """One result for each entry."""
     clips = _read(source, entries)
     for entry in entries:

@@ -1,5 +1,6 @@
 """Writing one task's shards. Runs in a worker, which may be on another machine."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from wds_tools.converting.plan import Task
@@ -26,7 +27,7 @@ class TaskWriter:
         clips = read_clips(self.source, task.entries)
         types = ColumnTypes(task.types)
         skipped = []
-        with ShardRun(self.files, task.columns, task.span) as run:
+        with closing(clips), ShardRun(self.files, task.columns, task.span) as run:
             for path, placed in task.shards.items():
                 run.open(self.files.place(path))
                 for stem, entry in placed:
@@ -59,4 +60,4 @@ def _add(run: ShardRun, types: ColumnTypes, shrinking: Shrinking, stem: str, ent
         meta = meta | clip.meta
         types.add(clip.meta)
         run.widen(types.columns())
-    run.add(stem, entry.id, meta, clip)
+    run.add(stem, entry.id if clip.id is None else clip.id, meta, clip)

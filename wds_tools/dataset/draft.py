@@ -1,6 +1,6 @@
 """A revision in the making. Each step sees the dataset as the steps before it left it, and nothing is stored yet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -94,7 +94,7 @@ class Draft:
         *,
         rows: Mapping[str, np.ndarray] | None = None,
         values: Mapping[str, Any] | None = None,
-        added: Table | None = None,
+        added: Sequence[Table] = (),
         **fields: Any,
     ) -> None:
         """Take one step. `values` are the columns of its file, for `rows` of each written split."""
@@ -107,7 +107,7 @@ class Draft:
             count = sum(map(len, rows.values()))
             file = StoredFile.holding(files[path], path=path, rows=count, revision=self.revision)
         edit = Edit(revision=self.revision, kind=kind, summary=summary, file=file, **fields)
-        new_tables = {added.name: added} if added else {}
+        new_tables = {table.name: table for table in added}
         tables = manifest.tables | {name: table.info for name, table in new_tables.items()}
         manifest = replace(manifest, revision=self.revision, edits=(*manifest.edits, edit), tables=tables)
         self.dataset = self.dataset.draft(manifest, files, new_tables)

@@ -93,7 +93,7 @@ class Dataset:
     @property
     def table_names(self) -> list[str]:
         """The splits, then the shared tables."""
-        return self.splits + [name for name in self.manifest.tables if name.startswith(SHARED)]
+        return self.splits + self.manifest.shared_tables
 
     def has_table(self, name: str) -> bool:
         return name in self.table_names

@@ -38,10 +38,14 @@ def rows_referred_to(clips: Table, rows: np.ndarray, shared: Table) -> np.ndarra
 
 
 def abandoned_rows(dataset: Dataset, shared: Table, kept: Iterable[tuple[Table, np.ndarray]]) -> np.ndarray:
-    """The rows of `shared` that clips were written with, but that none of the `kept` rows of the splits uses."""
+    """The rows of `shared` that clips once had, but that none of the `kept` rows of the splits uses."""
     is_abandoned = np.zeros(len(shared), bool)
     for written in map(dataset.written_table, dataset.manifest.written_splits):
         is_abandoned[rows_referred_to(written, np.arange(len(written)), shared)] = True
+    for edit in dataset.manifest.edits:
+        for column in (name for name, table in edit.references.items() if table == shared.name):
+            numbers, _ = flat_numbers(dataset.edit_file(edit).column(f"meta:{column}"))
+            is_abandoned[numbers[(numbers >= 0) & (numbers < len(shared))]] = True
     for split, rows in kept:
         is_abandoned[rows_referred_to(split, rows, shared)] = False
     return np.flatnonzero(is_abandoned)

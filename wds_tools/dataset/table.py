@@ -14,7 +14,7 @@ from wds_tools.errors import DataError
 from wds_tools.format.files import StoredFile
 from wds_tools.format.index import ABSENT, Sample, Stored, samples_from_arrow, tensor_names
 from wds_tools.format.manifest import TableInfo
-from wds_tools.format.tensors import TensorType, parse_type
+from wds_tools.format.tensors import SHRUNK_MARK, TensorType, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json
 from wds_tools.names import beside
 
@@ -91,10 +91,22 @@ class StoredTensors:
     """One tensor's place in every sample."""
 
     def __init__(self, table: "Table", name: str) -> None:
-        self.types = Coded(table.array(f"type:{name}"), parse_type)
+        self._type_texts = table.array(f"type:{name}")
+        self.types = Coded(self._type_texts, parse_type)
         self.offset = numbers(table.array(f"offset:{name}"))
         self.size = numbers(table.array(f"size:{name}"))
         self.checksum = numbers(table.array(f"checksum:{name}"))
+
+    @cached_property
+    def original_types(self) -> Coded:
+        """With the codes that `types` would have had without shrinking, by which buckets are numbered."""
+        texts = self._type_texts.dictionary
+        originals = pc.replace_substring_regex(texts, f"^.*{SHRUNK_MARK}", "")
+        if originals.equals(texts):
+            return self.types
+        encoded = originals.dictionary_encode()
+        codes = numbers(encoded.indices)[self.types.codes]
+        return Coded(pa.DictionaryArray.from_arrays(codes, encoded.dictionary), parse_type)
 
 
 class Table:
@@ -236,7 +248,7 @@ class Table:
 
     def over_types(self, tensor: str, function: Callable[[TensorType | None], int], rows: Rows) -> np.ndarray:
         """`function` of the tensor's type in each clip's first sample; of None where it has no such tensor."""
-        return self.stored(tensor).types.each(function, self.holder(tensor).first[rows])
+        return self.stored(tensor).original_types.each(function, self.holder(tensor).first[rows])
 
     def has(self, tensor: str, rows: Rows) -> list[bool | None]:
         """True where a clip has the tensor, False where its source only declared it, and None otherwise."""

@@ -127,6 +127,7 @@ class SplitView:
             for name, table in self._info.references.items()
             if name in columns and name not in overlay.hidden_columns
         }
+        references |= overlay.added_references
         return EditedTable(
             self._split,
             replace(self._info, columns=columns, references=references),

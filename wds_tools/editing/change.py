@@ -1,7 +1,9 @@
 """`edit`: a block of steps that becomes one revision, or none."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -10,7 +12,7 @@ from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.editing.columns import add_columns
 from wds_tools.editing.dropping import drop_listed, drop_where, hide, revert
-from wds_tools.editing.splitting import split_train
+from wds_tools.editing.splitting import split_listed, split_train, split_where
 from wds_tools.editing.storing import store_draft
 from wds_tools.editing.tensors import add_tensors
 from wds_tools.editing.user_tables import load_clip_ids, load_table
@@ -25,7 +27,16 @@ Step = Callable[[Draft], None]
 def edit(
     location: Location, *, dry_run: bool = False, progress: bool = True, storage_options: StorageOptions = None
 ) -> "Change":
-    """Use it in a `with` block. Its steps become one revision when the block ends, and none if it raises."""
+    """Change a dataset without touching a tar. The steps of the block become one revision, or none if it raises.
+
+    For example, `with wds_tools.edit("latents") as change: change.drop(where=[("score", "<", 0.3)])`.
+
+    Args:
+        location: The dataset's folder or URL.
+        dry_run: Only say in `summary` what would change.
+        progress: Show a bar while tensors are copied, if stderr is a terminal.
+        storage_options: Settings for the store, as docs/storage.md lists them.
+    """
     return Change(location, dry_run=dry_run, progress=progress, storage_options=storage_options)
 
 
@@ -52,13 +63,32 @@ class Change:
         self._draft = Draft(open_dataset(self._location, storage_options=self._options))
         return self
 
-    def add_columns(self, data: Any, *, on: str = "clip", replace: bool = False, encoding: str | None = None) -> None:
-        """`data` is a CSV, JSON Lines or Parquet file, an Arrow table or a dict of lists, with the column `on`."""
-        table = load_table(data, on, encoding, self._options)
-        self._take(lambda draft: add_columns(draft, table, on, replace), "columns", table.digest(), on)
+    def add_columns(
+        self, data: Any, *, on: str = "clip", replace: bool = False, update: bool = False, encoding: str | None = None
+    ) -> None:
+        """Add metadata to the clips, as in `add_columns("scores.csv", on="video=clip")`.
+
+        Args:
+            data: A CSV, JSON Lines or Parquet file, an Arrow table, or a dict of lists.
+            on: The column that both have, or "THEIRS=OURS". A path also matches without its folders and extension.
+            replace: Replace columns of the same name. A clip without a row then has null.
+            update: Change columns of the same name only in the clips that have a row.
+            encoding: That of a text file which is not Unicode, such as "cp1251".
+        """
+        if replace and update:
+            raise ValueError("--replace empties the clips that have no row, and --update keeps them. Pass one of them.")
+        theirs, _, ours = on.partition("=")
+        table = load_table(data, theirs, encoding, self._options)
+        step = partial(add_columns, table=table, on=ours or theirs, replace=replace, update=update)
+        self._take(step, "update" if update else "columns", table.digest(), on)
 
     def add_tensors(self, dataset: Location, *, replace: bool = False) -> None:
-        """Copy in the tensors of a dataset that has the same clip ids."""
+        """Copy in another dataset's tensors, and the shared tables that its columns refer to, with those columns.
+
+        Args:
+            dataset: The folder or URL of a dataset that has the same clip ids.
+            replace: Replace tensors of the same name in every clip.
+        """
         source = open_dataset(dataset, storage_options=self._options)
         self._take(lambda draft: add_tensors(draft, source, replace), "tensors", source.fingerprint)
 
@@ -71,7 +101,15 @@ class Change:
         tensors: Sequence[str] | None = None,
         encoding: str | None = None,
     ) -> None:
-        """Drop clips that match `where` or are in `clips` (a list of ids, or a file), and then columns and tensors."""
+        """Take clips, and then columns and tensors, out of view. Their bytes stay until a `repack`.
+
+        Args:
+            where: Drop the clips that meet all of these conditions, such as `[("score", "<", 0.3)]`.
+            clips: Drop these: a list of ids or keys, or a file that has one on each line or in a column `clip`.
+            columns: The names of metadata columns to drop.
+            tensors: The names of tensors to drop.
+            encoding: That of a text file which is not Unicode, such as "cp1251".
+        """
         if not where and clips is None and not columns and not tensors:
             raise ValueError("Say what to drop: --where, --clips, --columns or --tensors.")
         listed = None if clips is None else load_clip_ids(clips, encoding, self._options)
@@ -88,12 +126,50 @@ class Change:
 
         self._take(step, "drop", where, listed and listed.digest(), column_names, tensor_names)
 
-    def split(self, fractions: Mapping[str, float], *, group_by: str | None = None, seed: int = 0) -> None:
-        """Move these fractions of train to other splits. Clips with one value of `group_by` stay together."""
-        self._take(lambda draft: split_train(draft, fractions, group_by, seed), "split", fractions, group_by, seed)
+    def split(
+        self,
+        fractions: Mapping[str, Any] | str,
+        *,
+        where: Sequence[Any] | None = None,
+        group_by: str | None = None,
+        seed: int = 0,
+        encoding: str | None = None,
+    ) -> None:
+        """Hold clips out, as in `split({"val": 0.02, "test": ["a", "b"]})` or `split("val", where=...)`.
+
+        Args:
+            fractions: For each split, its fraction of train, or its clips as `drop` takes them. With `where`, a name.
+            where: Move the train clips that meet all of these conditions.
+            group_by: A column. Clips with one value of it stay together, also those that are appended later. By
+                default it is that of the last split, or the source video where the layout knows it.
+            seed: Chooses the groups for a fraction.
+            encoding: That of a text file which is not Unicode, such as "cp1251".
+        """
+        if isinstance(fractions, str) and where:
+            step = partial(split_where, name=fractions, where=where, group_by=group_by)
+            self._take(step, "split", fractions, where, group_by)
+            return
+        if not isinstance(fractions, Mapping) or not fractions or where:
+            raise ValueError('Say which splits to make, as in {"val": 0.02}, {"val": ids}, or "val" with where=.')
+        listed = {name: clips for name, clips in fractions.items() if isinstance(clips, Iterable | os.PathLike)}
+        lists = {name: load_clip_ids(clips, encoding, self._options) for name, clips in listed.items()}
+        shares = {name: share for name, share in fractions.items() if name not in lists}
+
+        def both(draft: Draft) -> None:
+            if lists:
+                split_listed(draft, lists, group_by)
+            if shares:
+                split_train(draft, shares, group_by, seed)
+
+        digests = {name: clips.digest() for name, clips in lists.items()}
+        self._take(both, "split", shares | digests, group_by, seed)
 
     def revert(self, revision: int) -> None:
-        """Make the dataset equal to an earlier revision. Steps before this one are undone too."""
+        """Make the dataset equal to an earlier revision. Steps before this one are undone too.
+
+        Args:
+            revision: Its number, as `shardify log` lists it.
+        """
         self._take(lambda draft: revert(draft, revision), "revert", revision)
 
     def _take(self, step: Step, *description: Any) -> None:

@@ -11,40 +11,31 @@ from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.groups import Groups, count_moved, labels_of_clips, moves_out_of_train, stored_column
 from wds_tools.dataset.table import CLIP_COLUMNS
+from wds_tools.editing.path_keys import rows_by_path
 from wds_tools.editing.user_tables import UserTable, comparable_keys
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_COLUMNS
-from wds_tools.format.metadata import MAX_COLUMNS
+from wds_tools.format.metadata import MAX_COLUMNS, Columns, Type, arrow_type, as_type, common_type
 from wds_tools.units import counted, some
 
 _LAYOUTS_WITH_STEMS = ("musubi", "sd-scripts")
 
 
-def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
-    _check_names(draft, table, replace)
-    stored = joining_column(draft, on, f"Rename that column of {table.name} to one of these, and pass it as --on.")
-    keys = comparable_keys(table, stored.type)
-    _refuse_repeats(table, on, keys)
-    if on == "stem" and draft.dataset.layout in _LAYOUTS_WITH_STEMS:
-        stored = _stems_to_join(draft, stored, keys, table)
-    positions = pc.index_in(stored, value_set=keys, skip_nulls=True)
+def add_columns(draft: Draft, table: UserTable, on: str, *, replace: bool, update: bool) -> None:
+    """`on` is the dataset's column, which the table's keys are matched with."""
+    _check_names(draft, table, replace or update)
+    positions = _rows_for_clips(draft, table, on)
     is_matched = np.asarray(positions.is_valid())
-    if not is_matched.any():
-        raise DataError(
-            f"No row of {table.name} matches a clip. Its {on} has values such as {table.keys[:3].to_pylist()!r:.200}, "
-            f"and the dataset's {stored[:1000].unique()[:3].to_pylist()!r:.200}. Check the values, and --on."
-        )
-    positions = positions.drop_null()
-    rows = {split.name: split.rows[mask] for split, mask in draft.by_written_split(is_matched)}
+    updated = [name for name in table.columns if update and name in draft.columns]
+    columns = {name: (values.take(positions), kind) for name, (values, kind) in table.columns.items()}
+    for name in updated:
+        columns[name] = _updated(draft, table, name, positions)
+    is_listed = np.ones_like(is_matched) if updated else is_matched
+    rows = {split.name: split.rows[mask] for split, mask in draft.by_written_split(is_listed)}
+    kinds = {name: kind for name, (_, kind) in columns.items()}
+    values = {f"meta:{name}": column.filter(is_listed) for name, (column, _) in columns.items()}
+    summary = _summary(table, kinds, positions, is_update=bool(updated))
 
-    kinds = {name: kind for name, (_, kind) in table.columns.items()}
-    names = some([f"{name} ({kind})" if isinstance(kind, str) else name for name, kind in kinds.items()])
-    summary = f"Added {names} to {counted(len(positions), 'clip')}."
-    if without_row := len(stored) - len(positions):
-        summary += f" Left null in {counted(without_row, 'clip')} without a row."
-    if without_clip := len(table.keys) - np.count_nonzero(np.bincount(positions)):
-        summary += f" Left out {counted(int(without_clip), 'row')} without a clip."
-    values = {f"meta:{name}": column.take(positions) for name, (column, _) in table.columns.items()}
     regrouped = [each for each in draft.dataset.manifest.groupings if stored_column(kinds, each)]
     held_out = {grouping: _splits_of_whole_groups(draft, grouping) for grouping in regrouped}
     draft.add(ADD_COLUMNS, summary, rows=rows, values=values, columns=kinds)
@@ -53,25 +44,61 @@ def add_columns(draft: Draft, table: UserTable, on: str, replace: bool) -> None:
     draft.lines += [*table.notes, *_stray_text_warnings(table)]
 
 
-def _stems_to_join(draft: Draft, stems: Any, keys: Any, table: UserTable) -> Any:
-    """Each clip's stem, or its `folder/stem` if the table has that. Stems are unique only within a folder."""
-    if stems.type != pa.large_string():
-        return stems
-    folders = pc.replace_substring_regex(joining_column(draft, "clip"), "[^/]+$", "")
-    paths = pc.binary_join_element_wise(folders, stems, pa.scalar("", pa.large_string()))
-    has_folders = pc.any(pc.match_substring(keys, "/")).as_py()
-    names = pc.if_else(pc.is_in(paths, keys), paths, stems) if has_folders else stems
-
-    matched = pa.table({"name": names, "path": paths}).filter(pc.is_in(names, keys, skip_nulls=True))
-    videos = matched.group_by(["name", "path"], use_threads=False).aggregate([])
-    if len(repeated := repeated_values(videos["name"])):
-        choices = videos["path"].filter(pc.equal(videos["name"], repeated[0])).to_pylist()
+def _rows_for_clips(draft: Draft, table: UserTable, on: str) -> Any:
+    """For each clip, its row of the table, or null."""
+    stored = joining_column(draft, on, f"To match a column of {table.name} with one of these, pass --on THEIRS=OURS.")
+    keys = comparable_keys(table, stored.type)
+    _refuse_repeats(table, on, keys)
+    if stored.type != pa.large_string():
+        positions = pc.index_in(stored, value_set=keys, skip_nulls=True)
+    elif on == "stem" and draft.dataset.layout in _LAYOUTS_WITH_STEMS:
+        positions = rows_by_path(_with_folders(draft, stored), keys, table.name, are_paths=True)
+    else:
+        positions = rows_by_path(stored, keys, table.name)
+    if positions.null_count == len(positions):
         raise DataError(
-            f"{table.name}: the stem {repeated[0].as_py()!r:.200} is in several folders of the dataset "
-            f"({counted(len(repeated), 'stem')} in all). Write it with its folder, in a row for each that is meant: "
-            f"{some(choices, 4)}."
+            f"No row of {table.name} matches a clip. It has keys such as {table.keys[:3].to_pylist()!r:.200}, and the "
+            f"dataset's {on} has {stored[:1000].unique()[:3].to_pylist()!r:.200}. Check the values, and --on."
         )
-    return names
+    return positions
+
+
+def _with_folders(draft: Draft, stems: Any) -> Any:
+    """Stems are unique only within a folder."""
+    folders = pc.replace_substring_regex(joining_column(draft, "clip"), "[^/]+$", "")
+    return pc.binary_join_element_wise(folders, stems, pa.scalar("", pa.large_string()))
+
+
+def _updated(draft: Draft, table: UserTable, name: str, positions: Any) -> tuple[Any, Type]:
+    """Each clip's value and their type: the table's for a clip that has a row, and otherwise the one that it has."""
+    old_kind = draft.columns[name]
+    new, new_kind = table.columns[name]
+    if old_kind == "text" and name in table.cells:  # a CSV cannot say that its 007 is text
+        new, new_kind = table.cells[name], "text"
+    if new.null_count == len(new):
+        new, new_kind = pa.nulls(len(new), arrow_type(old_kind)), old_kind
+    kind = common_type(old_kind, new_kind)
+    if kind == "json" and old_kind != "json":
+        raise DataError(
+            f"{table.name}: {name} is {new_kind} there, but {old_kind} in the dataset. Mend or empty the cells that "
+            "are not, or pass --replace to replace the whole column."
+        )
+    old = pa.concat_arrays([split.table.column(name, split.rows) for split in draft.splits])
+    both = pa.concat_arrays([as_type(new, new_kind, kind), as_type(old, old_kind, kind)])
+    own_places = pa.array(len(new) + np.arange(len(old)))
+    return both.take(pc.coalesce(positions.cast(pa.int64()), own_places)), kind
+
+
+def _summary(table: UserTable, kinds: Columns, positions: Any, *, is_update: bool) -> str:
+    names = some([f"{name} ({kind})" if isinstance(kind, str) else name for name, kind in kinds.items()])
+    matched = positions.drop_null()
+    clips = counted(len(matched), "clip")
+    summary = f"Updated {names} in {clips}." if is_update else f"Added {names} to {clips}."
+    if positions.null_count and not is_update:
+        summary += f" Left null in {counted(positions.null_count, 'clip')} without a row."
+    if without_clip := len(table.keys) - np.count_nonzero(np.bincount(matched)):
+        summary += f" Left out {counted(int(without_clip), 'row')} without a clip."
+    return summary
 
 
 def _splits_of_whole_groups(draft: Draft, grouping: str) -> Any:
@@ -128,8 +155,8 @@ def _check_names(draft: Draft, table: UserTable, replace: bool) -> None:
         raise ValueError(f"{some(references)} holds the numbers of shared rows, and cannot be replaced. Rename it.")
     if existing and not replace:
         raise ValueError(
-            f"The dataset already has the column {some(existing)}. Rename it, or pass --replace (replace=True) "
-            "to replace all of its values."
+            f"The dataset already has the column {some(existing)}. Rename it; or pass --update (update=True) to "
+            "change the clips that have a row, or --replace (replace=True) to replace all of its values."
         )
     if len(draft.columns.keys() | table.columns.keys()) > MAX_COLUMNS:
         raise DataError(f"A dataset can have {MAX_COLUMNS:,} metadata columns. Add fewer, or drop some first.")

@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from wds_tools.dataset.draft import Draft
-from wds_tools.dataset.extents import holders_of
-from wds_tools.dataset.references import references
-from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips, show_where
-from wds_tools.editing.user_tables import UserTable, comparable_keys
-from wds_tools.errors import DataError
+from wds_tools.editing.listed import listed_rows
+from wds_tools.editing.user_tables import UserTable
 from wds_tools.format.edits import HIDE, REVERT
 from wds_tools.units import counted, some
 
@@ -24,48 +19,9 @@ def drop_where(draft: Draft, where: Sequence[Any]) -> None:
 
 
 def drop_listed(draft: Draft, listed: UserTable) -> None:
-    wanted = comparable_keys(listed, pa.large_string()).drop_null().unique()
-    chosen = {}
-    found = []
-    for split in draft.splits:
-        ids = split.table.clip_column("clip")
-        chosen[split.name] = np.flatnonzero(np.asarray(pc.is_in(ids, wanted)))
-        found.append(ids.take(chosen[split.name]))
-    unknown = wanted.filter(pc.invert(pc.is_in(wanted, pa.concat_arrays(found))))
-    if len(unknown):
-        unknown = _choose_by_keys(draft, unknown, chosen)
-    if len(wanted) and len(unknown) == len(wanted):
-        raise DataError(
-            f"{listed.name} names no clip of the dataset. It has {wanted[:3].to_pylist()!r:.200}, and the dataset "
-            f"has ids such as {draft.splits[0].table.ids([0])[0]!r}. Check the ids."
-        )
+    chosen, notes = listed_rows(draft, listed)
     _drop(draft, chosen, "by id")
-    if len(unknown):
-        examples = some(unknown[:5].to_pylist())
-        draft.lines.append(f"Warning: {counted(len(unknown), 'id')} matched no clip, such as {examples}.")
-    draft.lines += listed.notes
-
-
-def _choose_by_keys(draft: Draft, keys: Any, chosen: dict[str, np.ndarray]) -> Any:
-    """Add to `chosen` the clips that these keys stand for, and return the keys that stand for nothing.
-
-    `validate` names keys: those of a clip's samples, of its added tensors, and of the shared rows that it uses.
-    """
-    found = []
-
-    def rows_with_keys(table: Table) -> np.ndarray:
-        found.append(table.array("key").filter(pc.is_in(table.array("key"), keys)))
-        return np.array(table.rows_where("key", lambda stored: pc.is_in(stored, keys)), np.int64)
-
-    dataset = draft.dataset
-    for split in draft.splits:
-        rows = list(map(rows_with_keys, holders_of(split.table)))
-        for column, shared in split.table.info.references.items():
-            if dataset.has_table(shared):
-                numbers, users = references(split.table, column)
-                rows.append(users[np.isin(numbers, rows_with_keys(dataset.table(shared)))])
-        chosen[split.name] = np.unique(np.concatenate([chosen[split.name], *rows]))
-    return keys.filter(pc.invert(pc.is_in(keys, pa.concat_arrays(found))))
+    draft.lines += notes
 
 
 def _drop(draft: Draft, chosen: dict[str, np.ndarray], how: str) -> None:

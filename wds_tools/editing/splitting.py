@@ -1,7 +1,7 @@
-"""The step `split`: holding some train clips out, chosen by a seeded hash of their group."""
+"""The step `split`: holding clips out, by a list, by a condition, or by a seeded hash of their group."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,80 @@ import xxhash
 
 from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.groups import Groups, group_values, has_grouping, labels_of_clips
+from wds_tools.dataset.where import select_clips, show_where
 from wds_tools.editing.columns import joining_column
+from wds_tools.editing.listed import listed_rows
+from wds_tools.editing.user_tables import UserTable
 from wds_tools.errors import DataError
 from wds_tools.format.edits import BY_CLIP_PATH, BY_ID, default_grouping
 from wds_tools.format.files import check_table_name, family
 from wds_tools.units import counted, require_integer
 
 _STAYS = -1  # in train
+_STILL_UNDER_TRAIN = "Other readers still see those clips under train, until you run shardify repack."
+
+
+def split_listed(draft: Draft, lists: Mapping[str, UserTable], group_by: str | None) -> None:
+    """A listed clip moves from any split."""
+    chosen = {}
+    notes = []
+    for name, listed in lists.items():
+        rows, own_notes = listed_rows(draft, listed)
+        chosen[name] = _mask(draft, rows)
+        notes += own_notes
+    _move_with_groups(draft, chosen, group_by, "by id")
+    draft.lines += notes
+
+
+def split_where(draft: Draft, name: str, where: Sequence[Any], group_by: str | None) -> None:
+    """Only clips of train move."""
+    matches = _mask(draft, {split.name: select_clips(split.table, where) for split in draft.splits})
+    is_train = np.asarray(pc.equal(draft.splits_of_clips(), "train"))
+    _move_with_groups(draft, {name: matches & is_train}, group_by, f"where {show_where(where):.200}")
+
+
+def _mask(draft: Draft, rows: Mapping[str, np.ndarray]) -> np.ndarray:
+    """For each clip that is in a split, whether it is among these rows of the written splits."""
+    return np.concatenate([np.isin(split.rows, rows[split.name]) for split in draft.splits])
+
+
+def _move_with_groups(draft: Draft, chosen: Mapping[str, np.ndarray], group_by: str | None, how: str) -> None:
+    """Each chosen clip takes its whole group along, so that no group is in two splits."""
+    grouping = group_by or _usual_grouping(draft)
+    groups = _groups_of_clips(draft, grouping)
+    now = draft.splits_of_clips()
+    is_taken = np.zeros(len(now), bool)
+    rows: dict[str, dict[str | None, np.ndarray]] = {split.name: {} for split in draft.splits}
+    parts = []
+    for name, is_chosen in chosen.items():
+        _check_name(name)
+        belongs = is_chosen | np.asarray(pc.is_in(groups, groups.filter(is_chosen), skip_nulls=True))
+        if (twice := is_taken & belongs).any():
+            raise DataError(
+                f"The {_shown(grouping)} {groups.filter(twice)[0].as_py()!r:.200} is listed for {name} and for another "
+                "split. Take it off one list, or pass another --group-by."
+            )
+        is_taken |= belongs
+        moves = belongs & np.asarray(pc.not_equal(now, name))
+        for split, own in draft.by_written_split(moves):
+            rows[split.name][name] = split.rows[own]
+        if moves.any():
+            parts.append(f"{counted(int(moves.sum()), 'clip')} to {name}")
+        if further := int((moves & ~is_chosen).sum()):
+            parts[-1] += f" ({further:,} for having the {_shown(grouping)} of a chosen one)"
+
+    is_train = np.asarray(pc.equal(now, "train"))
+    if is_train.any() and is_taken[is_train].all():
+        raise ValueError(f"Moving clips {how} would leave train empty. Choose fewer, or another --group-by.")
+    if not parts:
+        draft.lines.append(f"There is no clip to move {how}.")
+        return
+    draft.place(f"Moved {' and '.join(parts)}, {how}.", rows, grouping)
+    draft.lines.append(_STILL_UNDER_TRAIN)
+
+
+def _shown(grouping: str) -> str:
+    return "video in clip_path" if grouping == BY_CLIP_PATH else grouping
 
 
 def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | None, seed: int) -> None:
@@ -52,7 +119,7 @@ def split_train(draft: Draft, fractions: Mapping[str, float], group_by: str | No
         draft.lines.append(
             f"Warning: {counted(astride, 'group')} had clips outside train already, and still has some in it."
         )
-    draft.lines.append("Other readers still see those clips under train, until you run shardify repack.")
+    draft.lines.append(_STILL_UNDER_TRAIN)
 
 
 def _usual_grouping(draft: Draft) -> str:
@@ -96,11 +163,13 @@ def _choose_groups(groups: list[object], fractions: Mapping[str, float], seed: i
 
 def _check(fractions: Mapping[str, float], seed: int) -> None:
     require_integer("seed", seed, 0)
-    if not isinstance(fractions, Mapping) or not fractions:
-        raise ValueError('Say which splits to make, as in {"val": 0.02}.')
     for name, fraction in fractions.items():
-        check_table_name(name)
-        if name == "train" or family(name):
-            raise ValueError(f"Clips are moved out of train, so {name} cannot take them. Name a split such as val.")
+        _check_name(name)
         if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
             raise ValueError(f"The fraction for {name} must be above 0 and below 1, such as 0.02, got {fraction!r}")
+
+
+def _check_name(split: str) -> None:
+    check_table_name(split)
+    if split == "train" or family(split):
+        raise ValueError(f"Clips are moved out of train, so {split} cannot take them. Name a split such as val.")

@@ -14,6 +14,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.picks import Picks
 from wds_tools.dataset.table import Table
 from wds_tools.editing.dropping import check_main_tensors
+from wds_tools.editing.shared_tables import bring_references
 from wds_tools.errors import DataError
 from wds_tools.format.edits import ADD_TENSORS, HIDE
 from wds_tools.format.files import ADDED, StoredFile, index_path, shard_path
@@ -69,11 +70,23 @@ class _Clips:
 def add_tensors(draft: Draft, source: Dataset, replaces: bool) -> None:
     other = Draft(source)
     _check_usable(draft.base, source, other)
+    theirs = _Clips(source.store.url, other.splits)
+    our_ids = pa.concat_arrays([split.column("clip") for split in draft.splits])
+    partners = np.asarray(pc.index_in(our_ids, value_set=theirs.ids).fill_null(-1))
+    has_new_references = bring_references(draft, other, partners, replaces)
+    if other.tensors:
+        _add_own_tensors(draft, other, theirs, partners, replaces)
+    elif not has_new_references:
+        raise DataError(
+            f"{theirs.url} has no tensor in its clips, and no new shared rows. For metadata, use --columns."
+        )
+
+
+def _add_own_tensors(draft: Draft, other: Draft, theirs: _Clips, partners: np.ndarray, replaces: bool) -> None:
+    source = other.dataset
     if replaces and (existing := [name for name in other.tensors if name in draft.tensors]):
         draft.add(HIDE, f"Dropped the old {some(existing)}.", tensors=tuple(existing))
     ours = _Clips(draft.base.store.url, draft.splits)
-    theirs = _Clips(source.store.url, other.splits)
-    partners = np.asarray(pc.index_in(ours.ids, value_set=theirs.ids).fill_null(-1))
     gains = np.logical_or.reduce([_gaining(name, ours, theirs, partners) for name in other.tensors])
 
     table, copies, added_rows = _added_table(draft, source, theirs, partners[gains])
@@ -85,7 +98,7 @@ def add_tensors(draft: Draft, source: Dataset, replaces: bool) -> None:
     rows = {split.name: split.rows[own_gains] for split, own_gains in draft.by_written_split(gains)}
     values = {"added_row": added_rows}
     draft.add(
-        ADD_TENSORS, summary, rows=rows, values=values, added=table, table=table.name, tensors=tuple(other.tensors)
+        ADD_TENSORS, summary, rows=rows, values=values, added=[table], table=table.name, tensors=tuple(other.tensors)
     )
     check_main_tensors(draft)
 
@@ -100,8 +113,6 @@ def _check_usable(dataset: Dataset, source: Dataset, other: Draft) -> None:
         raise ValueError(f"{url} has added tensors itself. Run shardify repack on it, and add the result.")
     if source.manifest.tables[source.manifest.written_splits[0]].columns_since:
         raise ValueError(f"An append has brought new columns to {url}. Run shardify repack on it, and add the result.")
-    if not other.tensors:
-        raise DataError(f"{url} has no tensor in its clips. To add metadata, use --columns.")
     for table in (split.table for split in other.splits):
         for name in table.tensors:
             types = table.stored(name).types

@@ -4,7 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class UserTable:
     name: str
     keys: Any  # the column that says which clips a row is for
     columns: dict[str, tuple[Any, Type]]  # the others, as the index would hold them
+    cells: Mapping[str, Any] = field(default_factory=dict)  # of a CSV, its columns as text
     origin: Callable[[int], str] = lambda row: f"row {row}"
     notes: Sequence[str] = ()
 
@@ -48,8 +49,8 @@ def load_table(data: Any, on: str, encoding: str | None, options: StorageOptions
         return _load_table(data, on, encoding, options)
     except NoHeaderError as error:
         raise DataError(
-            f"{error} Call the column that says which clips a row is for as the dataset does, and pass that name as "
-            "--on if it is not clip. shardify inspect lists the dataset's columns."
+            f"{error} Say which column names the clips, as in --on video=clip: first the table's column, and then the "
+            "dataset's. shardify inspect lists those."
         ) from None
 
 
@@ -148,12 +149,13 @@ def _from_json(text: str, name: str, on: str, reader: TextReader) -> UserTable:
 def _from_csv(file: CsvFile, on: str, notes: list[str]) -> UserTable:
     cells, lines = file.columns()
     notation = file.notation
+    cells = {title: pc.if_else(pc.equal(texts, ""), None, texts) for title, texts in cells.items()}
     columns = {}
     for title, texts in cells.items():
-        texts = pc.if_else(pc.equal(texts, ""), None, texts)
         numbers = None if column_name(title) == column_name(on) else number_array(texts, notation)
         columns[title] = texts if numbers is None else numbers
-    return _typed(file.name, columns, on, origin=lambda row: f"line {lines[row]}", notes=notes)
+    as_text = {title: _typed_column(texts)[0] for title, texts in cells.items()}
+    return _typed(file.name, columns, on, cells=as_text, origin=lambda row: f"line {lines[row]}", notes=notes)
 
 
 def _typed(name: str, columns: Mapping[str, Any], on: str, **about: Any) -> UserTable:

@@ -26,6 +26,7 @@ class Clip:
     `time` begins with the main tensor. `span` is the steps to a sample; by default about 1 MiB of them.
     `audio` is an extension and encoded bytes, stored as they are.
     `meta` is metadata that only reading reveals. It is added to the entry's.
+    `id` is one that only reading reveals. It replaces the entry's, which still begins the keys of its samples.
     """
 
     tensors: Mapping[str, Any] = field(default_factory=dict)
@@ -33,6 +34,7 @@ class Clip:
     span: int | None = None
     audio: tuple[str, bytes] | None = None
     meta: Mapping[str, Any] | None = None
+    id: str | None = None
 
 
 class Span(NamedTuple):
@@ -61,6 +63,7 @@ class CheckedClip:
     """A clip that is known to fit the format."""
 
     def __init__(self, clip: Clip) -> None:
+        self.id = clip.id
         self.audio = clip.audio
         self._span = clip.span
         self.meta: dict[str, Any] = plain(clip.meta) if clip.meta else {}

@@ -38,6 +38,7 @@ class Edit:
     file: StoredFile | None = None
     splits: dict[str, dict[str, int]] = field(default_factory=dict)  # split -> where its clips were written -> count
     columns: Columns = field(default_factory=dict)
+    references: dict[str, str] = field(default_factory=dict)  # of those columns, the shared tables that they number
     tensors: tuple[str, ...] = ()
     table: str = ""  # that holds the added tensors
     to: int = 0  # the revision that a revert goes back to
@@ -92,3 +93,7 @@ class Overlay:
     @property
     def added_types(self) -> Columns:
         return {name: edit.columns[name] for name, edit in self.columns.items()}
+
+    @property
+    def added_references(self) -> dict[str, str]:
+        return {name: edit.references[name] for name, edit in self.columns.items() if name in edit.references}

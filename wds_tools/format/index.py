@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from wds_tools.errors import DataError
 from wds_tools.format.metadata import Columns, arrow_type
-from wds_tools.format.tensors import SHRUNK_MARK
+from wds_tools.format.tensors import SHRUNK_MARK, parse_type, place_in_header
 from wds_tools.format.timing import time_from_json
 
 MAX_TENSOR_NAMES = 4096
@@ -77,12 +77,26 @@ class IndexRows:
         self.tensors: dict[str, list[tuple[Any, ...]]] = defaultdict(list)  # the sample's number, and a Stored
 
     def to_arrow(self, columns: Columns) -> Any:
-        schema = index_schema(list(self.tensors), columns)
+        names = self._names()
+        schema = index_schema(names, columns)
         values: list[Sequence[Any]] = list(zip(*self.samples, strict=True)) or [()] * len(SAMPLE_COLUMNS)
-        for places in self.tensors.values():
+        for places in map(self.tensors.__getitem__, names):
             values += list(zip(*self._for_every_sample(places), strict=True))[1:]
         values += [[None if meta is None else meta[name] for meta in self.metas] for name in columns]
         return pa.table([pa.array(each, kind) for each, kind in zip(values, schema.types, strict=True)], schema=schema)
+
+    def _names(self) -> list[str]:
+        """In the order in which they would first have come without shrinking, since buckets are numbered by it."""
+        firsts = {name: places[0] for name, places in self.tensors.items()}
+        if not any(f"]{SHRUNK_MARK}" in first[1] for first in firsts.values()):
+            return list(firsts)
+
+        def place(name: str) -> tuple[Any, ...]:
+            sample, type_text = firsts[name][:2]
+            tensor_type = parse_type(type_text)
+            return (sample, *place_in_header(name, tensor_type)) if tensor_type else (sample,)
+
+        return sorted(firsts, key=place)
 
     def _for_every_sample(self, places: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         if len(places) == len(self.samples):

@@ -1,6 +1,7 @@
 """`dataset.json`: what a dataset consists of."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import xxhash
 
 from wds_tools.format.edits import BY_ID, Edit, Overlay
-from wds_tools.format.files import ADDED, StoredFile, family, first_revision_in, table_order
+from wds_tools.format.files import ADDED, SHARED, StoredFile, family, first_revision_in, table_order
 from wds_tools.format.metadata import Columns
 
 NEWEST_VERSION = 3
@@ -96,8 +97,31 @@ class Manifest:
         """The oldest that can describe it, so that earlier releases go on reading what uses nothing new."""
         if any(table.columns_since or table.has_format_3_samples for table in self.tables.values()):
             return 3
+        if self.brought_tables:
+            return 3
         has_gaps = any(table.numbered_by_id for table in self.tables.values())
         return 2 if self.edits or has_gaps or self.adoption else 1
+
+    @property
+    def brought_tables(self) -> set[str]:
+        """The shared tables that edits have made columns refer to."""
+        return {table for edit in self.edits for table in edit.references.values()}
+
+    @property
+    def shared_tables(self) -> list[str]:
+        """Without those that an edit brought, once no column refers to them any more."""
+        written = {table for info in self.tables.values() for table in info.references.values()}
+        gone = self.brought_tables - written - set(self.overlay.added_references.values())
+        return [name for name in self.tables if name.startswith(SHARED) and name not in gone]
+
+    def check_references(self, given: Mapping[str, str]) -> None:
+        """Clips that are appended must number the same shared tables as those that are there."""
+        for column, table in self.overlay.added_references.items():
+            if given.get(column, table) != table:
+                raise ValueError(
+                    f"Since an edit, {column} refers to {table}, and not to {given[column]}. Refer to that table, or "
+                    "append without the column and run shardify add --tensors again."
+                )
 
     @property
     def groupings(self) -> list[str]:

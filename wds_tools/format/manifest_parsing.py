@@ -156,6 +156,7 @@ def _edit(document: Any, number: int, tables: dict[str, TableInfo], newest: int)
     edit = Edit(
         file=_file(document["file"], newest) if "file" in document else None,
         tensors=tuple(_get(document, "tensors", list)),
+        references=_get(document, "references", dict) if "references" in document else {},
         group_by=_get(document, "group_by", str),
         **{name: _get(document, name, kind) for name, kind in types.items()},
     )
@@ -166,6 +167,7 @@ def _edit(document: Any, number: int, tables: dict[str, TableInfo], newest: int)
         all(map(is_type, edit.columns.values())),
         all(isinstance(name, str) for name in edit.tensors),
         edit.kind != kinds.ADD_TENSORS or edit.table.startswith(ADDED) and edit.table in tables,
+        all(name in edit.columns and str(table) in tables for name, table in edit.references.items()),
         edit.kind != kinds.REVERT or edit.to >= 1,
     ]
     for split, sources in edit.splits.items():

@@ -4,6 +4,7 @@ The description is JSON. A node is `["dict", [[key, node], ...]]`, `["tuple" or 
 `["tensor", name]`, or `["value", name, type]` for a metadata column.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,10 @@ class Flattened:
         if is_tensor(item):
             self.tensors[name] = item
             return ["tensor", name]
-        self.values[name] = plain(item)
+        try:
+            self.values[name] = plain(item)
+        except DataError as error:
+            raise DataError(f"in {name}, {error}") from None
         return ["value", name, "tuple" if isinstance(item, tuple) else type(item).__name__]
 
 
@@ -64,8 +68,10 @@ def _has_parts(items: Any, depth: int) -> bool:
     )
 
 
-def is_flat(node: Node) -> bool:
-    return node[0] == "dict" and all(child == ["tensor", key] for key, child in node[1])
+def as_column(node: Node) -> dict[str, str]:
+    """The metadata that keeps a description. A flat dict of tensors needs none."""
+    is_flat = node[0] == "dict" and all(child == ["tensor", key] for key, child in node[1])
+    return {} if is_flat else {STRUCTURE: json.dumps(node, separators=(",", ":"), ensure_ascii=False)}
 
 
 def rebuilt(node: Node, leaf: Callable[[Node], Any], *, keeps: Callable[[Node], bool], tuples: bool = True) -> Any:

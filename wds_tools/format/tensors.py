@@ -248,6 +248,11 @@ class RawTensor:
         return self.bits.ravel().data.cast("B")
 
 
+def place_in_header(name: str, tensor_type: TensorType) -> tuple[int, str]:
+    """What safetensors sorts by: the widest values come first."""
+    return _RANKS[tensor_type.dtype.label], name
+
+
 def build_header(
     types: Mapping[str, TensorType], metadata: Mapping[str, str] | None = None
 ) -> tuple[bytes, tuple[str, ...]]:
@@ -263,7 +268,7 @@ def _header_of(
     tensors: tuple[tuple[str, TensorType], ...], metadata: tuple[tuple[str, str], ...]
 ) -> tuple[bytes, tuple[str, ...]]:
     types = dict(tensors)
-    names = sorted(types, key=lambda name: (_RANKS[types[name].dtype.label], name))
+    names = sorted(types, key=lambda name: place_in_header(name, types[name]))
     fields: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     offset = 0
     for name in names:

@@ -22,6 +22,7 @@ from wds_tools.sources.sd_scripts import SdScriptsCache
 from wds_tools.sources.stream_cache import StreamCache
 from wds_tools.sources.teacher_latents import TeacherFolder
 from wds_tools.sources.text import check_encoding
+from wds_tools.sources.user_dataset import UserDataset
 from wds_tools.storage import Files, Location, StorageOptions, open_store, scheme_of
 from wds_tools.storage.inputs import StoredPath
 
@@ -98,7 +99,7 @@ def input_files(source: Source) -> Iterator[StoredPath]:
 
 def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     """A source's options as a manifest keeps them: the plain ones, and the files relative to the source."""
-    if isinstance(source, StoredDatasets):
+    if isinstance(source, StoredDatasets | UserDataset):
         return source.options(), {}
     if not isinstance(source, Layout):
         return {}, {}

@@ -1,6 +1,5 @@
 """The files layout: tensor files of any kind, in one folder or in parallel ones. It covers LTX and DiffSynth-Studio."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import Clip, check_steps
 from wds_tools.format.metadata import MAX_DEPTH
-from wds_tools.format.structure import BARE, STRUCTURE, Flattened, Node, is_flat
+from wds_tools.format.structure import BARE, STRUCTURE, Flattened, Node, as_column
 from wds_tools.format.time_rules import TimeOption, parse_time_rules, resolve_time, time_texts
 from wds_tools.processes import map_files
 from wds_tools.sources.base import Entry, Layout, option
@@ -183,8 +182,7 @@ class AnyFiles(Layout):
             meta |= sidecar_columns(self, path, {*meta, STRUCTURE})
         for main in resolve_time(self._rules, shapes, meta)[:1]:
             check_steps(main.name, shapes[main.name], main.axis)
-        if not is_flat(loaded.structure):
-            meta[STRUCTURE] = json.dumps(loaded.structure, separators=(",", ":"), ensure_ascii=False)
+        meta |= as_column(loaded.structure)
         sizes, stamps = zip(*(size_and_stamp(path) for _, path in files), strict=True)
         return Entry(
             table=split_by_hash(clip, self.val_fraction),

@@ -60,7 +60,8 @@ def partners(file_sets: list[FileSet], clip: str) -> ClipFiles:
         if each.pattern and len(each.clips[clip]) > 1:
             raise DataError(
                 f"{each.pattern} matches several files for the clip {clip}: {some(each.clips[clip], 4)}. "
-                "Remove those that are stale, or narrow the pattern"
+                "Remove those that are stale or narrow the pattern. If they are several resolutions or captions, "
+                "convert the trainer's own Dataset with --dataset"
             )
     return [file for each in file_sets for file in each.files_of(clip)]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from wds_tools.format.structure import BARE
 from wds_tools.names import free_name
-from wds_tools.sources.pairing import ID, NamePattern, count_pairs
+from wds_tools.sources.pairing import ID, NamePattern, count_paired
 from wds_tools.units import counted, some
 
 UNPAIRED_OPTION = (False, "", "make a clip of each file, even if the files are of different kinds")
@@ -104,9 +104,10 @@ def _patterns_for(kinds: list[list[str]]) -> list[str] | None:
     for folder, beginning, ending in zip(folders, beginnings, endings, strict=True):
         choices.append([f"{folder}{beginning}{ID}{wildcard}{ending}" for wildcard in wildcards])
     needed = min(min(map(len, kinds)), _FILES_TRIED) / 2
-    for patterns in sorted(itertools.product(*choices), key=lambda each: "".join(each).count("*")):
+    simplest_first = sorted(itertools.product(*choices), key=lambda each: "".join(each).count("*"))
+    for may_repeat, patterns in itertools.product((False, True), simplest_first):
         are_usable = all(pattern.count(ID) == 1 and pattern.count("*") < 2 for pattern in patterns)
-        if are_usable and count_pairs(list(map(NamePattern, patterns)), tried) > needed:
+        if are_usable and count_paired(list(map(NamePattern, patterns)), tried, may_repeat=may_repeat) > needed:
             return list(patterns)
     return None
 
@@ -146,6 +147,6 @@ def _as_flags(patterns: list[str]) -> str:
     shared = set.intersection(*map(set, words))
     named: dict[str, str] = {}
     for pattern, own in zip(patterns, words, strict=True):
-        name = next((word for word in own if word not in shared), f"part{len(named) + 1}")
+        name = next((word for word in own if word not in shared), "text" if named else "latent")
         named[free_name(name, named)] = pattern
     return " ".join(f"--match {name}={shlex.quote(pattern)}" for name, pattern in named.items())

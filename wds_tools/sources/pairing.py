@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 ID = "{id}"
 MAX_WILDCARDS = 4
+_MOST_VARIANTS = 8  # such as resolutions, which a trainer keeps of one image
 
 Reading = dict[str, list[str]]  # a pattern's files, by the ids of their clips
 
@@ -57,8 +58,10 @@ def _as_regex(text: str) -> str:
     return "[^/]*".join(map(re.escape, text.split("*")))
 
 
-def _pairs(one: Reading, other: Reading) -> int:
-    return sum(len(one[clip]) == len(other[clip]) == 1 for clip in one.keys() & other.keys())
+def _fit(first: Reading, others: Sequence[Reading]) -> tuple[int, int]:
+    """How many clips have partners, and then how many files those clips have."""
+    pairs = [(first[clip], other[clip]) for other in others for clip in first.keys() & other.keys()]
+    return len(pairs), sum(len(own) + len(partners) for own, partners in pairs)
 
 
 def pair_files(patterns: Sequence[NamePattern], paths: Collection[str]) -> list[Reading]:
@@ -72,13 +75,15 @@ def pair_files(patterns: Sequence[NamePattern], paths: Collection[str]) -> list[
     firsts, *others = (pattern.readings(files[pattern]) for pattern in patterns)
 
     def partners_of(first: Reading) -> list[Reading]:
-        return [max(readings, key=lambda reading: _pairs(first, reading)) for readings in others]
+        return [max(readings, key=lambda reading: _fit(first, [reading])) for readings in others]
 
-    best = max(firsts, key=lambda first: sum(_pairs(first, partner) for partner in partners_of(first)))
+    best = max(firsts, key=lambda first: _fit(first, partners_of(first)))
     return [best, *partners_of(best)]
 
 
-def count_pairs(patterns: Sequence[NamePattern], paths: Collection[str]) -> int:
-    """How many clips have one file for each pattern."""
+def count_paired(patterns: Sequence[NamePattern], paths: Collection[str], *, may_repeat: bool) -> int:
+    """How many of the first pattern's files have partners: one of each kind, or with `may_repeat` a few."""
     readings = pair_files(patterns, paths)
-    return sum(all(len(reading.get(clip, ())) == 1 for reading in readings) for clip in readings[0])
+    allowed = range(1, 1 + (_MOST_VARIANTS if may_repeat else 1))
+    paired = [clip for clip in readings[0] if all(len(reading.get(clip, ())) in allowed for reading in readings)]
+    return sum(len(readings[0][clip]) for clip in paired)

@@ -42,7 +42,10 @@ class SharedRows:
 
     def _is_declared(self, dataset: int, name: str) -> bool:
         """Even by a column that was dropped since, whose rows then go with it."""
-        return any(name in info.references.values() for info in self._datasets[dataset].manifest.tables.values())
+        manifest = self._datasets[dataset].manifest
+        return name in manifest.brought_tables or any(
+            name in info.references.values() for info in manifest.tables.values()
+        )
 
     def _renumber(self, name: str, tables: dict[int, Table]) -> None:
         """Rows that only dropped clips used go. Equal rows of several datasets or ranks become one."""

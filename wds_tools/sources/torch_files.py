@@ -67,8 +67,8 @@ def _faults(path: SourcePath) -> Iterator[None]:
         yield
     except pickle.UnpicklingError:
         raise HasObjectsError(
-            f"{path}: it is damaged, or holds more than tensors and plain values, and loading that could run code. "
-            "Save it again with only those"
+            f"{path}: it holds more than tensors and plain values, and loading that could run code; or else it is "
+            "compressed or damaged. Save it again with only those"
         ) from None
     except Exception as error:  # torch raises nearly anything for a damaged file
         if isinstance(error, MemoryError | DataError) or isinstance(error, OSError) and error.errno != errno.EINVAL:

@@ -26,7 +26,7 @@ def source_faults(
     progress: bool,
 ) -> Iterator[Fault]:
     with io_errors():
-        source, _ = open_source(location, None, {"encoding": encoding} if encoding else {}, options, dataset)
+        source, _ = open_source(location, None, {"encoding": encoding} if encoding else {}, options, dataset, workers)
         scan = scan_source(source, skip_bad=True, progress=progress)
         workers = workers or default_workers(scan.entries)
         matcher = Matcher(dataset, StoredClips.of(dataset), workers=workers, progress=progress)

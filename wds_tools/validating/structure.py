@@ -75,7 +75,8 @@ def index_faults(dataset: Dataset, tables: dict[str, Table]) -> Iterator[Fault]:
     for table in tables.values():
         yield from _span_faults(table)
     if dataset.layout != ADOPTED:
-        own = [table for name, table in tables.items() if not name.startswith(ADDED)]  # added tars keep their keys
+        copied = dataset.manifest.brought_tables | {name for name in tables if name.startswith(ADDED)}
+        own = [table for name, table in tables.items() if name not in copied]  # copied tars keep their keys
         yield from repeated_keys({table.info.index[0].path: table.array("key") for table in own})
 
 

@@ -16,6 +16,7 @@ from wds_tools.dataset.references import flat_numbers
 from wds_tools.errors import DataError
 from wds_tools.format.files import SHARED, family, table_order
 from wds_tools.format.manifest import CUSTOM, Manifest, TableInfo
+from wds_tools.format.shrinking import Shrinking
 from wds_tools.processes import map_threads
 from wds_tools.storage import Store
 from wds_tools.units import some
@@ -182,7 +183,7 @@ def _planned(job: WriterJob, base: Dataset | None, receipts: RankReceipts) -> Ma
         planned = replace(base.manifest, revision=base.revision + 1)
     else:
         options = {name: job.options[name] for name in ("time_axis", "shard_size", "span")}
-        planned = Manifest(layout=CUSTOM, options=options)
+        planned = Manifest(layout=CUSTOM, options=options | Shrinking.recorded(job.options).as_options())
     tables = {}
     for name in sorted({*planned.tables, *receipts}, key=table_order):
         info = planned.tables.get(name, TableInfo())

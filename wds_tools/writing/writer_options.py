@@ -99,6 +99,7 @@ def _inherited(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
 
 def _inherited_references(dataset: Dataset, given: dict[str, str]) -> dict[str, str]:
     info = dataset.manifest.tables[dataset.manifest.written_splits[0]]
+    dataset.manifest.check_references(given)
     for column, table in given.items():
         if column in info.columns and info.references.get(column) != table:
             raise ValueError(
