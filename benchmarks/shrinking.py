@@ -28,7 +28,7 @@ TEXT = (512, 4096)
 JOBS = {
     "stats": "wds_tools.stats(source, 'video', workers=2)",
     "export": "wds_tools.export(source, dest, workers=2)",
-    "map": "wds_tools.repack(source, dest, map=lambda tensors, meta: (tensors, meta), workers=2)",
+    "map": "wds_tools.repack(source, dest, map=lambda tensors, meta: (tensors, meta), workers=2, shard_size='64MB')",
 }
 
 

@@ -44,11 +44,11 @@ def rate(folder: Path) -> Iterator[str]:
             read = time.perf_counter()
             wds_tools.convert(dataset, folder / "d", id="name", workers=WORKERS, overwrite=True, progress=False)
             shares.append((read - started) / (time.perf_counter() - read))
-        yield f"items of {size >> 10} KiB that take {seconds * 1e3:.0f} ms: {median(shares):.0%} of the DataLoader's rate"
+        yield f"{size >> 10} KiB in {seconds * 1e3:.0f} ms an item: {median(shares):.0%} of the DataLoader's rate"
 
 
 def memory(folder: Path) -> Iterator[str]:
-    job = "from benchmarks.user_dataset import *; wds_tools.convert(Decoding({}, 0, 256 << 10), dest, workers=2)"
+    job = "from benchmarks.user_dataset import *; wds_tools.convert(Decoding({}, 0, 256 << 10), dest, workers=2, shard_size='8MB')"
     small, large = (peak_megabytes(job.format(count), folder, folder / "d") for count in (1_000, 10_000))
     yield f"it peaks at {small:.0f} MB, and at {large:.0f} MB for ten times the items"
 

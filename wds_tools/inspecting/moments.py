@@ -5,6 +5,7 @@ import numpy as np
 from wds_tools.format.tensors import DTYPES, RawTensor, TensorType
 
 _VALUES_AT_ONCE = 1 << 16  # as float64 they fit a core's own cache
+_LONGEST_PRODUCT = 8192
 
 
 def as_numbers(tensor: RawTensor) -> np.ndarray:
@@ -33,17 +34,20 @@ class Moments:
     def add(self, values: np.ndarray) -> None:
         """`values` has those rows, and any number of columns."""
         rows, columns = values.shape
-        centre = self.mean if self.count else values[:, :256].mean(axis=1, dtype=np.float64)
+        centre = self._centre(values)
+        is_off_centre = centre.any()
         sums = np.zeros(rows)
         squares = np.zeros(rows)
-        width = max(_VALUES_AT_ONCE // rows, 64)
-        ones = np.ones(min(width, columns))
+        width = min(max(_VALUES_AT_ONCE // rows, 64), _LONGEST_PRODUCT)
+        ones = np.ones((min(width, columns), 1))
         with np.errstate(all="ignore"):
             for start in range(0, columns, width):
-                piece = values[:, start : start + width].astype(np.float64)
-                piece -= centre[:, None]
-                sums += np.einsum("ij,j->i", piece, ones[: piece.shape[1]])
-                squares += np.einsum("ij,ij->i", piece, piece)
+                piece = values[:, start : start + width].astype(np.float64, order="C")
+                if is_off_centre:
+                    piece -= centre[:, None]
+                # A product for each row is the quickest way, and too small for BLAS to start threads.
+                sums += (piece[:, None] @ ones[: piece.shape[1]]).ravel()
+                squares += (piece[:, None] @ piece[:, :, None]).ravel()
             own = Moments(rows)
             own.count = columns
             own.mean = centre + sums / columns
@@ -51,6 +55,13 @@ class Moments:
             own.min = values.min(axis=1).astype(np.float64)
             own.max = values.max(axis=1).astype(np.float64)
         self.merge(own)
+
+    def _centre(self, values: np.ndarray) -> np.ndarray:
+        """What to subtract before squaring, lest the spread be lost to rounding. That is nothing for a mean near 0."""
+        if not self.count:
+            return np.asarray(values[:, :256].mean(axis=1, dtype=np.float64))
+        is_near_zero = (self.mean * self.mean * self.count <= 100 * self.squares).all()
+        return np.zeros_like(self.mean) if is_near_zero else self.mean
 
     def merge(self, other: "Moments") -> None:
         if not other.count:
