@@ -18,6 +18,7 @@ from statistics import median, quantiles
 
 from benchmarks import compare
 from benchmarks.children import Child, started
+from benchmarks.picture import as_svg
 from benchmarks.readers import PEERS, READERS
 from benchmarks.workloads import WORKLOADS, make_source
 
@@ -153,6 +154,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=9, help="of the final (default: 9)")
     parser.add_argument("--json", type=Path, help="write every round here")
+    parser.add_argument("--picture", type=Path, default="docs/speed.svg", help="written if every reader has run")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("a spread needs two rounds or more")
@@ -168,6 +170,9 @@ def main() -> None:
     if options.json:
         rounds = {name: {each.reader: each.finals for each in entrants} for name, entrants in races.items()}
         options.json.write_text(json.dumps(rounds))
+    if set(races) == set(HEADLINE) and set(options.peers) == set(PEERS):
+        heats = {name: {each.reader: each.best_heat for each in entrants} for name, entrants in races.items()}
+        options.picture.write_text(as_svg(heats), "utf-8")
     print(_tables(races))
     print(f"\nA first epoch of {OVER_TLS} from MinIO over TLS: {over_tls}")
     print(f"\nThis took {(time.monotonic() - began) / 60:.1f} minutes.")

@@ -48,7 +48,8 @@ def rate(folder: Path) -> Iterator[str]:
 
 
 def memory(folder: Path) -> Iterator[str]:
-    job = "from benchmarks.user_dataset import *; wds_tools.convert(Decoding({}, 0, 256 << 10), dest, workers=2, shard_size='8MB')"
+    job = "from benchmarks.user_dataset import *; "
+    job += "wds_tools.convert(Decoding({}, 0, 256 << 10), dest, workers=2, shard_size='8MB')"
     small, large = (peak_megabytes(job.format(count), folder, folder / "d") for count in (1_000, 10_000))
     yield f"it peaks at {small:.0f} MB, and at {large:.0f} MB for ten times the items"
 
