@@ -20,7 +20,7 @@ from benchmarks.scale import bench_bucket
 from benchmarks.servers import delayed, s3_client
 from benchmarks.workloads import Small, make_source
 from loaders.order.arranging import Shuffle
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.blocks import BlockSteps
 from loaders.order.dealing import Dealing
 from loaders.order.lanes import make_lanes
@@ -34,7 +34,7 @@ SAMPLES, SAMPLE_BYTES, VIDEO_SAMPLES, CLASS_SAMPLES = 1_000_000, 18_432, 100, 10
 BATCH, STEPS, STRETCH = 256, 1000, 100
 
 
-def _steps_of(steps: Steps) -> list[np.ndarray]:
+def _steps_of(steps: OrderSteps) -> list[np.ndarray]:
     return [steps.share(0, steps.advance(0, step), 0).places for step in range(STEPS)]
 
 

@@ -46,7 +46,14 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         return True
 
     def decode(self, *handlers: Any, **options: Any) -> Any:
-        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images."""
+        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images. It runs in the
+        workers.
+
+        Args:
+            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own handlers. Nothing is
+                unpickled.
+            options: webdataset's `only` and `handler`.
+        """
         return self.decoding(self, *handlers, **options)
 
     def decoding(
@@ -66,7 +73,11 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         return pipeline.map(BatchDecoder(handlers, only), handler=handler)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass, for every loader of this dataset. It reaches running workers too."""
+        """Choose the epoch of the next pass, for every loader of this dataset. It reaches running workers too.
+
+        Args:
+            epoch: Counted from 0.
+        """
         require_integer("epoch", epoch, 0)
         self.epochs.choose(int(epoch))
         self._stock_passes.set_epoch(int(epoch))
@@ -95,5 +106,9 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         return torchdata.state_of_worker(self.schedule, self.epochs, self._stock_passes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from what `state_dict` returned."""
+        """For torchdata's StatefulDataLoader: make the next pass go on from a state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         torchdata.load_into_worker(state, self.schedule, self.epochs, self._stock_passes)

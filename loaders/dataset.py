@@ -25,15 +25,53 @@ from wds_tools.dataset.extents import small_samples_advice
 from wds_tools.dataset.opened import open_dataset
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import Condition
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 from wds_tools.storage import Location, StorageOptions
 from wds_tools.units import parse_size, require_integer
 
 
 class ShardDataset(Batches):
-    """Whole batches in a global shuffle. Give it to `Loader`, or to any loader with `batch_size=None`.
+    """Whole batches of one split, in a global shuffle. Give it to `Loader`, or to any loader with `batch_size=None`.
 
-    docs/reference.md explains the arguments, and docs/training.md what is promised.
+    Each example comes once an epoch, on any number of ranks and workers, and `len()` is the batches of each rank.
+
+        dataset = ShardDataset("s3://bucket/latents", Windows(length=8), batch_size=4, bucket=True)
+        for batch in Loader(dataset, device="cuda"):
+            ...
+
+    Args:
+        location: The dataset's folder or URL.
+        recipe: What says which examples there are and shapes the batch. By default it is that of the dataset's layout.
+        split: Such as "train" or "val".
+        batch_size: On each rank. With `bucket`, it may be a function, which is called once for each shape that the main
+            tensor has in a batch, without the batch axis. With `max_tokens`, it caps the count.
+        shuffle: False gives the source's order, or goes group by group where there are buckets or a token budget.
+            "blocks" reads neighbours together, which suits small samples on object storage.
+        lanes: For "blocks", how many blocks a step draws on: a multiple of the world size, up to 65,536. By default it
+            is the first such multiple from 64 up.
+        seed: It fixes the order and the random draws of every epoch.
+        drop_last: Drop incomplete steps.
+        even: Fill short batches to full size with other examples of their step, which are flagged in `__filler__`.
+        rank: The data-parallel rank. By default it comes from `torch.distributed`, or else from RANK.
+        world_size: The number of data-parallel ranks, which is found in the same way.
+        group: The data-parallel ProcessGroup or one-dimensional DeviceMesh, in place of `rank` and `world_size`.
+        bucket: Make each step of examples that have one shape.
+        max_tokens: A budget for a batch's count times its longest example. An example over it goes alone.
+        pack: Fill `max_tokens` with examples of any shapes, which come as lists and without padding.
+        weights: A column of numbers that says how often each example comes in an epoch, on average. Their sum must be
+            below 2³², and a null or negative one is refused.
+        where: Conditions that a clip must meet, such as `[("score", ">", 0.5)]`. The column may also be `clip` or
+            `steps`. If your metadata has a column `steps`, that is `steps_` and ours is `__steps__`; plain `steps` then
+            means yours, with a warning. The same goes for `clip` and `key`.
+        skip_bad: How many damaged examples a rank may replace in an epoch before it raises. Each dataset of a mix
+            counts for itself, and a resumed process counts from 0. The stand-in is from the same batch, or else from
+            the same bucket and within the token budget, and is the same in every run. A pack without room for one goes
+            without. If a whole bucket is damaged, the batch is one example of another.
+        cache_dir: A local folder that keeps what was fetched from a store. All ranks of a machine may share it.
+        cache_size: Its limit, such as "200GB", in disk blocks. By default it is half of the disk's free space.
+        verify: Check each tensor against its checksum.
+        revision: An earlier revision, or "newest" to take up edits in a resumed epoch at once.
+        storage_options: Settings for the store, as docs/storage.md lists them.
     """
 
     schedule: SplitSchedule
@@ -136,24 +174,39 @@ class ShardDataset(Batches):
             "steps": clips["steps"],
         }
         metadata = {name: clips[shown] for name, shown in table.metadata_names().items()}
-        return pa.table(own | beside(own, metadata))
+        return pa.table(own | renamed_apart(own, metadata))
 
     def fetch(self, clip: str | int | Iterable[str | int], **draws: Any) -> dict[str, Any]:
-        """A batch of one example, or of a list, by clip id or key. `draws` fix what is random, or recipe options."""
+        """A batch of chosen examples, as in `fetch(["a", "b"], start=[3, 5])`. It searches the index each time.
+
+        Args:
+            clip: A clip's id or an example's key, or a list of them.
+            draws: Values for what the recipe would draw at random, one for all or a list; or options of the recipe.
+        """
         plan = plan_fetch(self.schedule.catalog(), _as_names(clip), self.epochs.current.epoch, draws)
         return read_now(self.schedule, plan)
 
     def as_map(self, *, batches: bool = False) -> MapOfExamples | MapOfBatches:
-        """A map-style torch Dataset of the examples, for a trainer that brings its own sampler.
+        """A map-style torch Dataset, for a trainer that brings its own sampler. It is the same on every rank.
 
-        With `batches`, its items are the batches of a single rank, for a trainer that splits those between ranks.
+        Item i is row i of `examples()`, without the batch axis, `meta`, or keys whose value is None. `skip_bad`, `pack`
+        and the other options for batches do not apply, and `weights` is refused. Until its `set_epoch` is first called,
+        each item draws afresh from torch's generator.
+
+        Args:
+            batches: Make item i batch i of a single rank's epoch instead, with all the options. Until `set_epoch` is
+                called, the batches have the members that they have in epoch 0.
         """
         if len(self.pipeline) > 1:
             raise ValueError("as_map() would leave out this dataset's stages. Call it on the dataset without them.")
         return (MapOfBatches if batches else MapOfExamples)(self.schedule, self.epochs)
 
     def shared(self, table: str) -> "SharedTable":
-        """A shared table: `len()`, and `[row]` as a dict of tensors and metadata."""
+        """A shared table, which has `len()`, and `[row]` as a dict of tensors and metadata.
+
+        Args:
+            table: Its name, such as "prompts".
+        """
         return SharedTable(self.schedule, table)
 
 
@@ -200,4 +253,4 @@ class SharedTable:
                 is_tensor = table.over_types(name, bool, rows)[0]
                 plan[name] = Field(table, rows, name, decode=None if is_tensor else _as_bytes)
         tensors = {name: batch[0] for name, batch in read_now(self._schedule, plan).items()}
-        return beside(tensors, table.meta(rows)[0]) | tensors
+        return renamed_apart(tensors, table.meta(rows)[0]) | tensors

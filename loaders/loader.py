@@ -27,7 +27,21 @@ _BATCHING_OPTIONS = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sam
 
 
 class Loader(Skippable, wds.WebLoader):
-    """Iterates a ShardDataset or a Mix, an epoch a pass. Takes DataLoader's options; workers persist by default."""
+    """A `webdataset.WebLoader` that has a length, epochs and a state. Each pass over it is the next epoch.
+
+        loader = Loader(ShardDataset("latents", batch_size=4), device="cuda")
+        loader.load_state_dict(checkpoint["loader"])
+        for batch in loader:
+            checkpoint["loader"] = loader.state_dict()
+
+    Each Loader has its own position. A new one starts in the epoch that the dataset was last used in, or in the next if
+    that one was finished.
+
+    Args:
+        dataset: A ShardDataset or a Mix.
+        device: Where the batches' tensors go. For CUDA, each batch crosses the bus as one transfer.
+        options: Those of torch's DataLoader, such as `num_workers`, but none for batching. Workers persist by default.
+    """
 
     def __init__(self, dataset: Batches, *, device: Device | None = None, **options: Any) -> None:
         if not isinstance(dataset, Batches):
@@ -43,7 +57,7 @@ class Loader(Skippable, wds.WebLoader):
         self._destination = None if device is None else Destination(device)
         self.sampler = Sampler(self._schedule, self._position)
 
-        # A stage or a collate function must see finished batches, which are then packed afterwards.
+        # A stage or a collate function must see finished batches, which are then copied into a parcel.
         is_staged = len(dataset.pipeline) > 1 or options.get("collate_fn") is not None
         parcel_pool = None
         if self._destination and self._destination.takes_parcels and not is_staged:
@@ -68,7 +82,12 @@ class Loader(Skippable, wds.WebLoader):
         return compat.uncounted_stage(self._dataset) or compat.uncounted_stage(self, may_go_on=True)
 
     def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> "Loader":
-        """Each pass has that many batches, and goes on where the last one stopped."""
+        """Give each pass a fixed number of batches. A pass goes on where the last one stopped.
+
+        Args:
+            nsamples: That number, under webdataset's name for it.
+            nbatches: The same. The larger of the two counts.
+        """
         super().with_epoch(nsamples, nbatches)
         self.sampler = Sampler(self._schedule, self._position, has_own_epochs=True)
         return self
@@ -77,16 +96,31 @@ class Loader(Skippable, wds.WebLoader):
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A loaded position in that same epoch is kept."""
+        """Choose the epoch of the next pass. A loaded position in that same epoch is kept.
+
+        Args:
+            epoch: Counted from 0.
+        """
         require_integer("epoch", epoch, 0)
         self._position.set_epoch(int(epoch))
 
     def decode(self, *handlers: Any, **options: Any) -> Any:
-        """As the dataset's, but in the training process."""
+        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images. It runs in the
+        training process.
+
+        Args:
+            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own handlers. Nothing is
+                unpickled.
+            options: webdataset's `only` and `handler`.
+        """
         return self._dataset.decoding(self, *handlers, **options)
 
     def seek(self, batches: int) -> None:
-        """Go on as if `batches` had been delivered since the start of epoch 0."""
+        """Go on as if some batches had been delivered, without reading them.
+
+        Args:
+            batches: How many, counted on this rank from the start of epoch 0.
+        """
         require_integer("batches", batches, 0)
         schedule = self._schedule
         epoch, steps = divmod(int(batches), schedule.epoch_steps())
@@ -100,7 +134,15 @@ class Loader(Skippable, wds.WebLoader):
         return make_state(self._schedule, self._position.saved())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, on any ranks and workers, and with batches of any size."""
+        """Make the next pass go on from a state, on any ranks and workers, and with batches of any size.
+
+        Another dataset, split, recipe, `where`, `weights` or seed is refused. The recipe and `where` are compared by
+        value, so a list equals an array with the same items. A recipe's functions are not compared, and neither are
+        fields whose names begin with `_`. A state of version 1 is compared by the printed text of these settings.
+
+        Args:
+            state: What `state_dict` returned. One from an epoch's last step gives an empty pass first.
+        """
         require_counted(self.uncounted_stage())
         cursor, next_weights, trainer_epoch = read_state(state, self._schedule)
         if state.get("share", ALL_WORKERS) != ALL_WORKERS:
@@ -108,11 +150,12 @@ class Loader(Skippable, wds.WebLoader):
         self._position.load(Saved(cursor.unpinned(), next_weights, trainer_epoch))
 
     def stats(self) -> dict[str, float]:
-        """Plain numbers since this Loader was made, with those of its workers.
+        """Plain numbers since the loader was made, with those of its workers.
 
-        `batches` and `examples` count what was delivered, without fillers, and `wait_seconds` is the time that the
-        training thread spent getting it. `bytes_read` is of stored tensors, and includes what was read ahead.
-        `requests` and `retries` are those to a store, and `cache_hits` the tensors and blocks that needed none.
+        `batches` and `examples` count what was delivered, without fillers. `wait_seconds` is the time that the training
+        thread spent getting batches. `bytes_read` counts stored tensors, with those that were read ahead. `requests`
+        are those to a store, and `retries` those of them that were made again. `cache_hits` counts the tensors and
+        blocks that came from a cache.
         """
         return asdict(self._delivered) | self._feed.counts.totals()
 
@@ -214,7 +257,12 @@ class _LoaderOnDevice(Skippable, OnDevice):
 
 
 def to_device(batches: Iterable[Any], device: Device) -> Iterable[Any]:
-    """`batches` with every tensor on `device`. On CUDA the next batches are copied while this one is in use."""
+    """The same batches with every tensor moved. On CUDA, three batches are read ahead and copied meanwhile.
+
+    Args:
+        batches: Any iterable, such as a stock loader.
+        device: Such as "cuda".
+    """
     if isinstance(batches, Loader):
         return _LoaderOnDevice(batches, Destination(device))
     return OnDevice(batches, Destination(device))

@@ -21,9 +21,17 @@ def _checked(weights: Sequence[float], count: int) -> Weights:
 
 
 class Mix(Batches):
-    """Epochs of `steps` steps, each from one dataset, in proportion to `weights`.
+    """Takes each step from one of several datasets, as in `Mix([images, videos], [3, 1], steps=1000)`.
 
-    Every dataset cycles through its own epochs, and carries on where it was when the mix's next epoch begins.
+    It stands wherever a dataset does. Each dataset cycles through its own epochs, and one that stands twice gets two
+    orders. A batch gains `__source__`, an int64 for each example: the place of its dataset in the list.
+
+    Args:
+        datasets: ShardDatasets, or other mixes. A resumed run may have more at the end, and then its weights hold.
+        weights: The datasets' shares of the steps, which hold in every epoch. A state has those that were set later, so
+            give a resumed run its first ones.
+        steps: The length of an epoch.
+        seed: It fixes the order of the datasets' turns.
     """
 
     schedule: MixSchedule
@@ -43,7 +51,16 @@ class Mix(Batches):
         super().__init__(MixSchedule([dataset.schedule for dataset in datasets], turns))
 
     def set_weights(self, weights: Sequence[float]) -> None:
-        """They hold from the next pass on, for every loader of this mix. Each dataset goes on from where it was."""
+        """Change the shares from the next pass on, for every loader. Each dataset goes on from where it was.
+
+        Weights that are set during a pass wait for the end of its epoch, also if that pass is resumed. Loading a state
+        replaces any earlier weights, and a later call wins, so to change them in mid-epoch, load a state and then call
+        this. It is refused for a mix inside another mix, and under torchdata's StatefulDataLoader if that has workers
+        or is about to load a state.
+
+        Args:
+            weights: One for each dataset.
+        """
         if self.schedule.is_in_a_mix:
             raise ValueError(_NESTED)
         self.epochs.choose_weights(_checked(weights, len(self.schedule.parts)))

@@ -21,12 +21,12 @@ class _PartSteps:
         self._turns = range(0)  # that `_step_at` gives
         self._step_at: Callable[[int], Step]
 
-    def at(self, had: int) -> Step:
-        if had not in self._turns:
-            start = self._part.moved(self._anchor.cursor, had - self._anchor.had, self._rank.world_size)
-            self._turns = range(had, had + self._part.steps_left(start))
+    def at(self, turns_taken: int) -> Step:
+        if turns_taken not in self._turns:
+            start = self._part.moved(self._anchor.cursor, turns_taken - self._anchor.turns_taken, self._rank.world_size)
+            self._turns = range(turns_taken, turns_taken + self._part.steps_left(start))
             self._step_at = self._part.steps_after(start, self._rank)
-        return self._step_at(had - self._turns.start)
+        return self._step_at(turns_taken - self._turns.start)
 
 
 class MixSchedule(Schedule):
@@ -50,9 +50,9 @@ class MixSchedule(Schedule):
         """Its anchors are then at the cursor's own step."""
         world_size = world_size or self.world_size()
         anchors = []
-        for part, anchor, had in zip(self.parts, cursor.anchors, self.turns.had(cursor), strict=True):
+        for part, anchor, turns_taken in zip(self.parts, cursor.anchors, self.turns.turns_taken(cursor), strict=True):
             own = part.settled(anchor.cursor, world_size)
-            anchors.append(Anchor(had, part.moved(own, had - anchor.had, world_size)))
+            anchors.append(Anchor(turns_taken, part.moved(own, turns_taken - anchor.turns_taken, world_size)))
         return replace(cursor, anchors=tuple(anchors))
 
     def steps_left(self, cursor: Cursor) -> int:
@@ -79,8 +79,8 @@ class MixSchedule(Schedule):
         parts = [_PartSteps(part, anchor, rank) for part, anchor in zip(self.parts, cursor.anchors, strict=True)]
 
         def step_at(number: int) -> Step:
-            owner, had = self.turns.turn(cursor, number)
-            source, catalog, selection, reader, _ = parts[owner].at(had)
+            owner, turns_taken = self.turns.turn(cursor, number)
+            source, catalog, selection, reader, _ = parts[owner].at(turns_taken)
             return Step(source, catalog, selection, reader, owner)
 
         return step_at

@@ -117,7 +117,7 @@ def _without_damage(step: Step, source: int) -> tuple[Step, tuple[Damage, ...]]:
         for place, reason in reasons.items()
     )
     is_damaged = np.isin(np.arange(len(keys)), list(reasons))
-    stand_ins = StandIns(catalog.traits, catalog.settings, catalog.batching(1))
+    stand_ins = StandIns(catalog.order_inputs, catalog.settings, catalog.batching(1))
     mended = stand_ins.mended(selection, is_damaged, is_good)
     if mended is None:
         raise DataError(f"{damages[0].key} is damaged, and so is each example tried instead. {damages[0].reason}")

@@ -19,7 +19,7 @@ from loaders.ranks import GivenRanks, Rank
 from loaders.reading.file_reader import DatasetReader, Reader
 from loaders.reading.store_reader import StoreReader
 from loaders.schedule import Schedule, Step
-from loaders.state.spelling import spell, spell_where
+from loaders.state.canonical import canonical_text, canonical_where
 from wds_tools.dataset.opened import Dataset
 
 
@@ -84,9 +84,9 @@ class SplitSchedule(Schedule):
         return self._catalogs[revision]
 
     @cached_property
-    def spelled(self) -> dict[str, str]:
+    def as_texts(self) -> dict[str, str]:
         """The recipe and `where`. They are spelled once, as they may be long."""
-        return {"recipe": spell(self.settings.recipe), "where": spell_where(self.settings.where or [])}
+        return {"recipe": canonical_text(self.settings.recipe), "where": canonical_where(self.settings.where or [])}
 
     def sources(self) -> list["SplitSchedule"]:
         return [self]
@@ -97,7 +97,7 @@ class SplitSchedule(Schedule):
         settings = self.settings
         batching = self._catalogs[min(self._catalogs)].batching(1)
         order = order_name(batching, is_weighted=settings.weights is not None)
-        name = repr([self._newest.fingerprint, settings.split, self.spelled, settings.seed, settings.shuffle, order])
+        name = repr([self._newest.fingerprint, settings.split, self.as_texts, settings.seed, settings.shuffle, order])
         met[name] += 1
         return Cursor(variant=met[name] - 1)
 

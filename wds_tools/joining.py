@@ -24,10 +24,13 @@ _PLACE_IT_FIRST = "Put join_spans before shuffle, select and decode."
 
 
 def join_spans(samples: Iterable[RawSample]) -> Iterator[RawSample]:
-    """One undecoded sample for each whole clip. Use it as `wds.WebDataset(urls).compose(wds_tools.join_spans)`.
+    """A stage that gives stock webdataset whole clips, as in `wds.WebDataset(urls).compose(wds_tools.join_spans)`.
 
-    A missing span raises a DataError. A sample does not say how long its clip is, so the end of each clip is looked
-    up in the dataset's index, if that lies beside the tars.
+    A missing span raises a DataError. A sample does not say how long its clip is, so that is looked up in the dataset's
+    index. If the tars were moved away from it, or are read through `pipe:`, a missing last span cannot be seen.
+
+    Args:
+        samples: As webdataset reads them, before `shuffle`, `select` and `decode`.
     """
     spans: list[RawSample] = []
     stem = ""

@@ -12,7 +12,7 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def beside(ours: Collection[str], theirs: Mapping[str, T]) -> dict[str, T]:
+def renamed_apart(ours: Collection[str], theirs: Mapping[str, T]) -> dict[str, T]:
     """`theirs`, under names that are not among `ours`. Only those that clash are changed, and none is lost."""
     taken = {*ours, *theirs}
     renamed = {}

@@ -30,7 +30,7 @@ class _Record:
 
 
 @dataclass
-class Reading:
+class PassProgress:
     """How far this process has come in a pass."""
 
     start: Cursor  # settled
@@ -42,7 +42,7 @@ class StockPasses:
         self._schedule = schedule
         self._epochs = epochs
         self._passes_made = PerProcess(list[None])
-        self.reading: Reading | None = None
+        self.reading: PassProgress | None = None
         self.is_loaded = False  # whether the next pass goes on with `reading`
 
     def set_epoch(self, epoch: int) -> None:
@@ -58,7 +58,7 @@ class StockPasses:
             source.agree_on_revision(is_for_a_pass=True)
         loaded = self.reading if self.is_loaded else None
         record = self._join(loaded.start if loaded else None)
-        reading = self.reading = Reading(schedule.settled(record.start), loaded.yielded if loaded else 0)
+        reading = self.reading = PassProgress(schedule.settled(record.start), loaded.yielded if loaded else 0)
         self.is_loaded = False
         number, workers = this_worker()
 

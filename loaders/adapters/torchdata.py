@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaders import compat
-from loaders.adapters.stock import Reading, StockPasses
+from loaders.adapters.stock import PassProgress, StockPasses
 from loaders.epochs import Epochs
 from loaders.mix_schedule import MixSchedule
 from loaders.order.cursor import Cursor
@@ -23,7 +23,7 @@ def state_of_worker(schedule: Schedule, epochs: Epochs, passes: StockPasses) -> 
     outlook = epochs.outlook
     if not workers and outlook.is_read_elsewhere:
         raise ValueError("Only the loader knows what was delivered. Use loaders.Loader and its state_dict().")
-    reading = passes.reading or Reading(schedule.settled(outlook.standing.start))
+    reading = passes.reading or PassProgress(schedule.settled(outlook.standing.start))
     cursor, yielded = reading.start, reading.yielded
     if workers and (cursor.mixture or outlook.next_weights):
         raise ValueError(_WEIGHTS)
@@ -51,7 +51,7 @@ def load_into_worker(state: Mapping[str, Any], schedule: Schedule, epochs: Epoch
         if this_worker().workers or (is_late and unused_weights):
             raise ValueError(_WEIGHTS)
         epochs.update(next_weights=saved.next_weights.weights if saved.next_weights else None)
-    passes.reading = Reading(cursor, count_in(state, "yielded", 0))
+    passes.reading = PassProgress(cursor, count_in(state, "yielded", 0))
     passes.is_loaded = True
 
 

@@ -10,7 +10,7 @@ import torch
 
 from loaders.delivery.buffers import BufferPool, pinnable_slot, slot_of, unpin_dropped_slots
 from loaders.delivery.cuda import CudaLink, CudaTransfer
-from loaders.delivery.parcels import Parcel, pack, unpack
+from loaders.delivery.parcels import Parcel, make_parcel, open_parcel
 from loaders.planning.nesting import map_nested
 from wds_tools.processes import PerProcess
 
@@ -75,7 +75,7 @@ class _Transfers:
 
     def receive(self, sent: tuple[CudaTransfer, Any]) -> Any:
         transfer, contents = sent
-        return unpack(contents, transfer.receive())
+        return open_parcel(contents, transfer.receive())
 
     def _let_go_of_ended(self) -> None:
         while self._under_way and self._under_way[0][0].has_ended():
@@ -103,7 +103,7 @@ class Destination:
     def deliver(self, items: Iterable[Any]) -> Iterator[Any]:
         """`items`, with every tensor in them on the device."""
         if self.takes_parcels:
-            return self.deliver_parcels(self._packed(items))
+            return self.deliver_parcels(self._as_parcels(items))
         return map(self._move_one_by_one, items)
 
     def deliver_parcels(self, parcels: Iterable[Parcel]) -> Iterator[Any]:
@@ -114,11 +114,11 @@ class Destination:
         finally:
             transfers.wait_for_all()
 
-    def _packed(self, items: Iterable[Any]) -> Iterator[Parcel]:
+    def _as_parcels(self, items: Iterable[Any]) -> Iterator[Parcel]:
         """Batches that were not read into parcels are copied into them, on a thread."""
         with ThreadPoolExecutor(1, "wds-tools-pack") as thread:
-            packing = map(partial(thread.submit, partial(pack, pool=self.pool.get())), items)
-            yield from map(Future.result, ahead(packing, 1))
+            parcels = map(partial(thread.submit, partial(make_parcel, pool=self.pool.get())), items)
+            yield from map(Future.result, ahead(parcels, 1))
 
     def _move_one_by_one(self, item: Any) -> Any:
         return map_nested(item, torch.Tensor, self._move)

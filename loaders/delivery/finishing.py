@@ -1,4 +1,4 @@
-"""Padding and converting a Packed output with torch, on whichever device its values are.
+"""Padding and converting an Unpadded output with torch, on whichever device its values are.
 
 It takes the same few operations whatever the batch size, as each is a launch on a GPU.
 """
@@ -7,40 +7,40 @@ import numpy as np
 import torch
 
 from loaders.planning.dtypes import CARRIERS
-from loaders.planning.outputs import Packed
+from loaders.planning.outputs import Unpadded
 
 
-def packed_extents(packed: Packed) -> torch.Tensor | None:
+def unpadded_extents(unpadded: Unpadded) -> torch.Tensor | None:
     """How a padded output's examples lie in its values. None if it has no padding.
 
     The axes after the last one that is padded are the same in every example, and make up one row. For each example,
     the result has the number of its first row, and then its size along each of the other axes.
     """
-    if packed.kept is None:
+    if unpadded.kept is None:
         return None
-    has_values = packed.kept.min(axis=1) > 0
-    is_padded = (packed.kept[has_values] != (packed.shape[1:] or (1,))).any(axis=0)
+    has_values = unpadded.kept.min(axis=1) > 0
+    is_padded = (unpadded.kept[has_values] != (unpadded.shape[1:] or (1,))).any(axis=0)
     axes = max(np.flatnonzero(is_padded), default=0) + 1
-    sizes = packed.kept[:, :axes] * has_values[:, None]
+    sizes = unpadded.kept[:, :axes] * has_values[:, None]
     row_counts = sizes.prod(axis=1)
     return torch.from_numpy(np.column_stack([row_counts.cumsum() - row_counts, sizes]))
 
 
-def finish(packed: Packed, values: torch.Tensor, extents: torch.Tensor | None, finished: torch.Tensor) -> None:
-    """Write the batch's tensor into `finished`. `extents` is `packed_extents(packed)`, on the same device."""
+def finish(unpadded: Unpadded, values: torch.Tensor, extents: torch.Tensor | None, finished: torch.Tensor) -> None:
+    """Write the batch's tensor into `finished`. `extents` is `unpadded_extents(unpadded)`, on the same device."""
     if extents is None:
-        finished.copy_(values.view(packed.shape))
+        finished.copy_(values.view(unpadded.shape))
         return
     # As integers, because torch cannot index or fill every dtype.
-    carrier = CARRIERS.get(packed.dtype.itemsize, packed.dtype)
+    carrier = CARRIERS.get(unpadded.dtype.itemsize, unpadded.dtype)
     if not values.numel():
-        finished.view(carrier).fill_(packed.pad_bits)
+        finished.view(carrier).fill_(unpadded.pad_bits)
         return
-    source_rows, is_real = _source_rows(extents, packed.shape[1:] or (1,))
+    source_rows, is_real = _source_rows(extents, unpadded.shape[1:] or (1,))
     target = finished.view(carrier).view(len(source_rows), -1)
-    rows = values.to(packed.dtype).view(carrier).view(-1, target.shape[1])
+    rows = values.to(unpadded.dtype).view(carrier).view(-1, target.shape[1])
     torch.index_select(rows, 0, source_rows, out=target)
-    target.masked_fill_(~is_real[:, None], packed.pad_bits)
+    target.masked_fill_(~is_real[:, None], unpadded.pad_bits)
 
 
 def _source_rows(extents: torch.Tensor, shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:

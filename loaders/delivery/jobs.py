@@ -12,15 +12,15 @@ import torch
 from loaders import compat
 from loaders.delivery.buffers import SMALL_BYTES, BufferPool, slot_of
 from loaders.delivery.decoding import Decoding
-from loaders.delivery.finishing import finish, packed_extents
-from loaders.delivery.parcels import Packing, Placed, Unfinished, pack
+from loaders.delivery.finishing import finish, unpadded_extents
+from loaders.delivery.parcels import ParcelLayout, Placed, Unfinished, make_parcel
 from loaders.delivery.plain_tensors import is_plain
 from loaders.planning.copy_plan import SHARD, SIZE, CopyPlan
 from loaders.planning.dtypes import as_tensor
 from loaders.planning.field import Built
 from loaders.planning.lists import is_listed
 from loaders.planning.nesting import built, map_nested, nested
-from loaders.planning.outputs import Encoded, Packed, Stacked
+from loaders.planning.outputs import Encoded, Stacked, Unpadded
 from loaders.planning.planner import BatchPlan
 from loaders.reading.file_reader import Reader
 from loaders.reading.store_reader import Outputs
@@ -32,7 +32,7 @@ Task = Callable[[], None]
 Phases = Generator[list[Task], None, Any]
 
 
-class Reading:
+class BatchRead:
     """The parts of one batch's CopyPlan, which may run side by side."""
 
     def __init__(self, reader: Reader, parts: list[CopyPlan]) -> None:
@@ -62,19 +62,19 @@ class Job:
 
     phases: Phases
     size: int = 0  # about how many bytes it will hold
-    reading: Reading | None = None
+    reading: BatchRead | None = None
     on_error: Callable[[Exception], Any] | None = None  # gives the batch in another way, on the caller's thread
 
 
 def make_job(plan: BatchPlan, reader: Reader, pool: BufferPool, *, threads: int, as_parcel: bool = False) -> Job:
     """`threads` is how many the job should be able to keep busy."""
-    reading = Reading(reader, reader.split(plan.copy_plan, threads))
+    reading = BatchRead(reader, reader.split(plan.copy_plan, threads))
     size = sum(plan.output_sizes) + reader.held_bytes
     if as_parcel and not plan.decodes:
         return Job(_parcel(plan, reading, pool), size, reading)
     phases = _host_batch(plan, reading, pool, threads)
     if as_parcel:
-        phases = _packed_afterwards(phases, pool)
+        phases = _as_parcel_afterwards(phases, pool)
     return Job(phases, size + plan.finishing_bytes, reading)
 
 
@@ -88,11 +88,11 @@ def run_here(job: Job) -> Any:
         return end.value
 
 
-def _finished_size(packed: Packed) -> int:
-    return math.prod(packed.shape) * packed.dtype.itemsize
+def _finished_size(unpadded: Unpadded) -> int:
+    return math.prod(unpadded.shape) * unpadded.dtype.itemsize
 
 
-def _host_batch(plan: BatchPlan, reading: Reading, pool: BufferPool, threads: int) -> Phases:
+def _host_batch(plan: BatchPlan, reading: BatchRead, pool: BufferPool, threads: int) -> Phases:
     """Each tensor has a buffer of its own, so that keeping one does not keep the whole batch."""
     outputs = [pool.take(size) for size in plan.output_sizes]
     yield reading.tasks(outputs)
@@ -108,7 +108,7 @@ def _host_batch(plan: BatchPlan, reading: Reading, pool: BufferPool, threads: in
     for name, value in values.items():
         if isinstance(value, Stacked):
             batch[name] = as_tensor(outputs[value.output], value.dtype, value.shape)
-        elif isinstance(value, Packed):
+        elif isinstance(value, Unpadded):
             batch[name] = _finish_on_host(value, outputs[value.output], pool)
         elif isinstance(value, Encoded):
             batch.update(decodings[name].results(pool))
@@ -127,11 +127,11 @@ def _built_into(pool: BufferPool, value: Built) -> Any:
     return map_nested(finished, torch.Tensor, lambda tensor: tensor if slot_of(tensor) else _moved_into(pool, tensor))
 
 
-def _finish_on_host(packed: Packed, output: np.ndarray, pool: BufferPool) -> torch.Tensor:
-    values = as_tensor(output, packed.stored_dtype, (len(output) // packed.stored_dtype.itemsize,))
-    finished = as_tensor(pool.take(_finished_size(packed)), packed.dtype, packed.shape)
+def _finish_on_host(unpadded: Unpadded, output: np.ndarray, pool: BufferPool) -> torch.Tensor:
+    values = as_tensor(output, unpadded.stored_dtype, (len(output) // unpadded.stored_dtype.itemsize,))
+    finished = as_tensor(pool.take(_finished_size(unpadded)), unpadded.dtype, unpadded.shape)
     with compat.torch_on_this_thread_only():
-        finish(packed, values, packed_extents(packed), finished)
+        finish(unpadded, values, unpadded_extents(unpadded), finished)
     return finished
 
 
@@ -143,28 +143,28 @@ def _moved_into(pool: BufferPool, value: Any) -> Any:
         return as_tensor(pool.take(value.nbytes), value.dtype, tuple(value.shape)).copy_(value)
 
 
-def _packed_afterwards(phases: Phases, pool: BufferPool) -> Phases:
+def _as_parcel_afterwards(phases: Phases, pool: BufferPool) -> Phases:
     """The size of what is decoded is not known beforehand, so it cannot be read into a parcel."""
     batch = yield from phases
-    return pack(batch, pool)
+    return make_parcel(batch, pool)
 
 
-def _parcel(plan: BatchPlan, reading: Reading, pool: BufferPool) -> Phases:
+def _parcel(plan: BatchPlan, reading: BatchRead, pool: BufferPool) -> Phases:
     """The kernel reads straight into the buffer that the device will copy from."""
-    packing = Packing()
+    layout = ParcelLayout()
     contents: dict[Any, Any] = {}
     placed_outputs: dict[int, Placed] = {}
     for name, value in plan.values().items():
         if isinstance(value, Stacked):
-            contents[name] = placed_outputs[value.output] = packing.reserve(value.dtype, value.shape)
-        elif isinstance(value, Packed):
+            contents[name] = placed_outputs[value.output] = layout.reserve(value.dtype, value.shape)
+        elif isinstance(value, Unpadded):
             length = plan.output_sizes[value.output] // value.stored_dtype.itemsize
-            values = placed_outputs[value.output] = packing.reserve(value.stored_dtype, (length,))
-            contents[name] = Unfinished(value, values, packing.add(packed_extents(value)))
+            values = placed_outputs[value.output] = layout.reserve(value.stored_dtype, (length,))
+            contents[name] = Unfinished(value, values, layout.add(unpadded_extents(value)))
         else:
-            contents[name] = packing.add(value)
+            contents[name] = layout.add(value)
 
-    buffer = packing.take_buffer(pool)
+    buffer = layout.take_buffer(pool)
     outputs = [buffer[placed.offset : placed.offset + placed.size] for _, placed in sorted(placed_outputs.items())]
     yield reading.tasks(outputs)
-    return packing.seal(buffer, nested(contents))
+    return layout.seal(buffer, nested(contents))

@@ -15,7 +15,7 @@ from loaders.planning.dtypes import as_tensor
 from loaders.planning.field import Built
 from loaders.planning.lists import rejoined
 from loaders.planning.nesting import built, map_nested
-from loaders.planning.outputs import Packed
+from loaders.planning.outputs import Unpadded
 from loaders.planning.stacking import Shape
 
 _ALIGNMENT = 256
@@ -43,7 +43,7 @@ class Placed:
 class Unfinished:
     """Stands for a tensor that the device is to pad or convert."""
 
-    packed: Packed
+    unpadded: Unpadded
     values: Placed
     extents: Placed | None
 
@@ -57,7 +57,7 @@ class Parcel:
 _STAND_INS = (Placed, Unfinished, torch.Tensor)
 
 
-def unpack(contents: Any, arrived: torch.Tensor) -> Any:
+def open_parcel(contents: Any, arrived: torch.Tensor) -> Any:
     """The batch on the device of `arrived`, which is a copy of its parcel's buffer.
 
     Each tensor or list gets memory of its own. Views of one buffer could not be saved, or changed in place under
@@ -65,13 +65,13 @@ def unpack(contents: Any, arrived: torch.Tensor) -> Any:
     """
 
     def tensor_for(value: Placed | Unfinished | torch.Tensor) -> torch.Tensor:
-        if isinstance(value, torch.Tensor):  # one that could not be packed
+        if isinstance(value, torch.Tensor):  # one that could not go into the parcel
             return value.to(arrived.device)
         if isinstance(value, Placed):
             return value.within(arrived).clone()
-        finished = torch.empty(value.packed.shape, dtype=value.packed.dtype, device=arrived.device)
+        finished = torch.empty(value.unpadded.shape, dtype=value.unpadded.dtype, device=arrived.device)
         extents = value.extents.within(arrived) if value.extents else None
-        finish(value.packed, value.values.within(arrived), extents, finished)
+        finish(value.unpadded, value.values.within(arrived), extents, finished)
         return finished
 
     def finished(value: Any) -> Any:
@@ -82,7 +82,7 @@ def unpack(contents: Any, arrived: torch.Tensor) -> Any:
     return map_nested(contents, (*_STAND_INS, Built), finished)
 
 
-class Packing:
+class ParcelLayout:
     """Lays a parcel out. Reserve room and add tensors; then take its buffer, and seal it."""
 
     def __init__(self) -> None:
@@ -126,8 +126,8 @@ class Packing:
         return Parcel(whole, contents)
 
 
-def pack(item: Any, pool: BufferPool) -> Parcel:
+def make_parcel(item: Any, pool: BufferPool) -> Parcel:
     """A parcel with copies of all the tensors in `item`."""
-    packing = Packing()
-    contents = packing.add(item)
-    return packing.seal(packing.take_buffer(pool), contents)
+    layout = ParcelLayout()
+    contents = layout.add(item)
+    return layout.seal(layout.take_buffer(pool), contents)

@@ -4,7 +4,7 @@ import threading
 import time
 import warnings
 
-from loaders.delivery.jobs import Reading
+from loaders.delivery.jobs import BatchRead
 from wds_tools.units import some
 
 STALL_SECONDS = 60.0
@@ -14,7 +14,7 @@ class StallWatch:
     """Its owner sets `awaited` while it waits for a batch: to that batch's reading, and to when the wait began."""
 
     def __init__(self) -> None:
-        self.awaited: tuple[Reading | None, float] | None = None
+        self.awaited: tuple[BatchRead | None, float] | None = None
 
     def watch_until(self, stopped: threading.Event) -> None:
         reported = None
@@ -25,7 +25,7 @@ class StallWatch:
                 _warn(awaited[0])
 
 
-def _warn(reading: Reading | None) -> None:
+def _warn(reading: BatchRead | None) -> None:
     shards = reading.awaited_shards() if reading else []
     doing = f"being read from {some(shards)}" if shards else "being decoded"
     warnings.warn(

@@ -14,7 +14,7 @@ from loaders.reading.block_reader import Block, BlockReader, Neighbours
 from loaders.reading.spool import Spool
 from loaders.reading.store_reader import StoreReader
 from loaders.recipes.base import Index
-from wds_tools.dataset.extents import Extents, bytes_saved_before, clip_extents, holders_of
+from wds_tools.dataset.extents import Extents, bytes_saved_before, clip_extents, tensor_tables_of
 from wds_tools.dataset.table import Table
 from wds_tools.processes import PerProcess
 
@@ -45,14 +45,14 @@ def _gaps(extents: Extents) -> tuple[np.ndarray, np.ndarray]:
 def bytes_before_each(table: Table, clips: np.ndarray) -> np.ndarray:
     """What fetching the examples before each one costs, and then all of them. `clips` has each example's row."""
     costs = np.zeros(len(clips) + 1, np.int64)
-    saved = {holder: bytes_saved_before(holder) for holder in holders_of(table)}
+    saved = {tensor_table: bytes_saved_before(tensor_table) for tensor_table in tensor_tables_of(table)}
     for first in range(0, len(clips), CHUNK):
         rows = clips[first : first + CHUNK].astype(np.int64)
         chunk = costs[first + 1 : first + 1 + len(rows)]
-        for holder in holders_of(table):
-            extents = clip_extents(holder, rows)
-            if (before := saved[holder]) is not None:  # shrinking changes no order
-                start, stop = before[holder.first[rows]], before[holder.first[rows + 1]]
+        for tensor_table in tensor_tables_of(table):
+            extents = clip_extents(tensor_table, rows)
+            if (before := saved[tensor_table]) is not None:  # shrinking changes no order
+                start, stop = before[tensor_table.first[rows]], before[tensor_table.first[rows + 1]]
                 extents = Extents(extents.shard, extents.start + start, extents.stop + stop)
             gaps, is_joined = _gaps(extents)
             chunk += extents.stop - extents.start
@@ -72,9 +72,9 @@ def require_stored_by_shape(index: Index, clips: np.ndarray, buckets: np.ndarray
         )
 
 
-def _blocks_in(holder: Table, rows: np.ndarray, epoch: int) -> list[Block]:
+def _blocks_in(tensor_table: Table, rows: np.ndarray, epoch: int) -> list[Block]:
     """An example that has no neighbour is in no block, so that only what its batch needs is read."""
-    extents = clip_extents(holder, rows)
+    extents = clip_extents(tensor_table, rows)
     as_stored = np.lexsort([extents.start, extents.shard])
     shard, start, stop = extents = Extents(*(column[as_stored] for column in extents))
     _, is_joined = _gaps(extents)
@@ -83,12 +83,12 @@ def _blocks_in(holder: Table, rows: np.ndarray, epoch: int) -> list[Block]:
     for first, end in zip(firsts, [*firsts[1:], len(rows)], strict=True):
         size = int(stop[end - 1] - start[first])
         if end - first > 1 and 0 < size <= _LARGEST_REQUEST_BYTES:
-            blocks.append(Block(holder.info.shards[shard[first]], int(start[first]), int(stop[end - 1]), epoch))
+            blocks.append(Block(tensor_table.info.shards[shard[first]], int(start[first]), int(stop[end - 1]), epoch))
     return blocks
 
 
 def _neighbours_in(table: Table, rows: np.ndarray, epoch: int) -> Neighbours:
-    blocks = [block for holder in holders_of(table) for block in _blocks_in(holder, rows, epoch)]
+    blocks = [block for tensor_table in tensor_tables_of(table) for block in _blocks_in(tensor_table, rows, epoch)]
     return Neighbours(blocks, sum(block.stop - block.start for block in blocks) / len(rows))
 
 

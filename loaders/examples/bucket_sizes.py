@@ -65,7 +65,7 @@ class MainShapes:
         table, clips = index.table, examples.clip
         main = recipe.main_tensor(index, clips)
         type_codes = table.stored(main).original_types.codes
-        stored_types = by_chunks(lambda rows: type_codes[table.holder(main).first[rows]], clips)
+        stored_types = by_chunks(lambda rows: type_codes[table.table_storing(main).first[rows]], clips)
         deciding = [buckets, stored_types, by_chunks(table.steps, clips), *examples.columns()[1:]]
         self._kinds = joint_codes(len(examples), deciding)
         models = _one_of_each(self._kinds)

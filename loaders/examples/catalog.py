@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from loaders.examples.blocks import require_stored_by_shape
 from loaders.examples.bucket_sizes import SizeOfShape
+from loaders.examples.order_inputs import OrderInputs
 from loaders.examples.ordering import Grouped, Grouping, choose_grouping
 from loaders.examples.settings import Settings
-from loaders.examples.traits import Traits
 from loaders.order.arranging import Shuffle
 from loaders.order.base import Order, Selection
 from loaders.order.codes import CHUNK
@@ -20,10 +20,10 @@ from loaders.order.cursor import Batching
 from loaders.order.dealing import Dealing
 from loaders.order.draws import Draws, repeat_numbers
 from loaders.order.hashing import key_of, scramble
-from loaders.order.sampling import Everything, Items, Sample
+from loaders.order.sampling import Candidates, Everything, Items
 from loaders.order.weighted import ByWeight
 from loaders.planning.bounds import UnevenError
-from loaders.recipes.base import Examples, Index, Plan, with_batch_keys
+from loaders.recipes.base import Examples, Index, RecipePlan, with_batch_keys
 from loaders.recipes.packing import packed_plan
 from loaders.recipes.recipe import Recipe, completed
 from wds_tools.dataset.opened import Dataset
@@ -51,14 +51,14 @@ class Catalog:
         # The copies that weights make are numbered after the recipe's own repeats.
         own_repeats = [each for each in (self._repeats, self.examples.repeat) if each is not None]
         self.repeats_a_copy = 1 + max((int(each.max(initial=0)) for each in own_repeats), default=0)
-        self.traits = Traits(self.index, self.examples, self.recipe, settings.weights)
+        self.order_inputs = OrderInputs(self.index, self.examples, self.recipe, settings.weights)
 
     def batching(self, world_size: int) -> Batching:
         """What the settings ask for."""
         settings = self.settings
         size = settings.batch_size
         if isinstance(size, SizeOfShape):
-            shapes = self.traits.main_shapes.distinct if len(self.examples) else []
+            shapes = self.order_inputs.main_shapes.distinct if len(self.examples) else []
             batch_size: int | tuple[int, ...] = tuple(map(size, shapes))
         else:
             batch_size = size
@@ -80,17 +80,17 @@ class Catalog:
         for size in set(np.atleast_1d(batching.batch_size).tolist()):
             self.recipe.check_batch_size(size)
         if batching.lanes and batching.bucket:
-            require_stored_by_shape(self.index, self.examples.clip, self.traits.buckets(batching).of_examples)
+            require_stored_by_shape(self.index, self.examples.clip, self.order_inputs.buckets(batching).of_examples)
         self.grouping(batching)
         if batching.pack and batching.max_tokens:
             self._warn_of_oversized(batching.max_tokens)
 
     def _warn_of_oversized(self, max_tokens: int) -> None:
-        tokens = self.traits.tokens(packed=True)
+        tokens = self.order_inputs.tokens(packed=True)
         if oversized := int((tokens > np.int64(max_tokens)).sum()):
             warnings.warn(
                 f"max_tokens={max_tokens} is too small for {counted(oversized, 'example')}, and each will be a batch "
-                f"of its own. Clip {self.traits.clip_of(tokens.argmax())} has {tokens.max()} tokens. Raise max_tokens, "
+                f"of its own. Clip {self.order_inputs.clip_of(tokens.argmax())} has {tokens.max()} tokens. Raise max_tokens, "
                 "or leave them out with where.",
                 stacklevel=5,
             )
@@ -103,12 +103,14 @@ class Catalog:
         key = replace(batching, world_size=1, drop_last=False), variant
         if key not in self._groupings:
             seed = self._seed(variant)
-            sample: Sample = Everything(len(self.examples))
-            if self.traits.weights is not None:
+            sample: Candidates = Everything(len(self.examples))
+            if self.order_inputs.weights is not None:
                 rounds = batching.rounds_weights or not (batching.is_grouped or batching.pack)
                 is_shuffled = self.settings.shuffle
-                sample = ByWeight(weights=self.traits.weights, seed=seed, is_shuffled=is_shuffled, always_rounds=rounds)
-            self._groupings[key] = choose_grouping(sample, self.traits, batching, seed)
+                sample = ByWeight(
+                    weights=self.order_inputs.weights, seed=seed, is_shuffled=is_shuffled, always_rounds=rounds
+                )
+            self._groupings[key] = choose_grouping(sample, self.order_inputs, batching, seed)
         return self._groupings[key]
 
     def order(self, batching: Batching, variant: int = 0) -> Order:
@@ -129,9 +131,9 @@ class Catalog:
                 stacklevel=2,
             )
 
-    def later_order(self, sample: Sample, batching: Batching, variant: int, leg: int) -> Order:
+    def later_order(self, sample: Candidates, batching: Batching, variant: int, leg: int) -> Order:
         seed = key_of(self._seed(variant), "leg", leg)
-        return self._order_of(choose_grouping(sample, self.traits, batching, seed), batching, variant, seed)
+        return self._order_of(choose_grouping(sample, self.order_inputs, batching, seed), batching, variant, seed)
 
     def _order_of(self, grouping: Grouping, batching: Batching, variant: int, seed: int) -> Order:
         dealing = Dealing(batching.world_size, batching.drop_last, self.settings.even)
@@ -203,10 +205,12 @@ class Catalog:
         rows = self.index.table.written_rows(examples.clip)
         return Draws(seed, epoch, rows, examples.starts(), given, repeats)
 
-    def _recipe_plan(self, recipe: Recipe, examples: Examples, draws: Draws, tokens: list[np.ndarray] | None) -> Plan:
+    def _recipe_plan(
+        self, recipe: Recipe, examples: Examples, draws: Draws, tokens: list[np.ndarray] | None
+    ) -> RecipePlan:
         """With the `tokens` of each batch's examples, the batches are packed."""
         if tokens is None:
-            return Plan.of(recipe.plan(self.index, examples, draws))
+            return RecipePlan.of(recipe.plan(self.index, examples, draws))
         return packed_plan(recipe, self.index, examples, draws, tokens)
 
     def plan(self, *batches: Selection, may_pack: bool = True) -> dict[str, Any]:
@@ -224,7 +228,7 @@ class Catalog:
         draws = self._draws(examples, self._seed(selection.variant), selection.epoch, repeats, {})
         tokens = None
         if self.settings.pack and may_pack:
-            tokens = [self.traits.tokens(packed=True)[batch.numbers] for batch in batches]
+            tokens = [self.order_inputs.tokens(packed=True)[batch.numbers] for batch in batches]
         plan = self._recipe_plan(self.recipe, examples, draws, tokens)
         if len(batches) > 1 and not plan.is_by_example:
             raise UnevenError

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from loaders.examples.order_inputs import OrderInputs
 from loaders.examples.settings import Settings
-from loaders.examples.traits import Traits
 from loaders.order.base import Selection
 from loaders.order.cursor import Batching
 from loaders.order.hashing import key_of, shuffled
@@ -17,12 +17,12 @@ _MOST_TRIES = 64  # among the examples outside the batch, each of which has to b
 class StandIns:
     """The choice depends on the batch and on the damage alone, so it is the same in every process and every run."""
 
-    def __init__(self, traits: Traits, settings: Settings, batching: Batching) -> None:
+    def __init__(self, order_inputs: OrderInputs, settings: Settings, batching: Batching) -> None:
         self._settings = settings
-        self._count = traits.count
-        self._buckets = traits.buckets(batching).of_examples if batching.bucket else None
-        self._tokens = traits.tokens(packed=batching.pack) if batching.max_tokens else None
-        self._is_wanted = None if traits.weights is None else traits.weights > 0
+        self._count = order_inputs.count
+        self._buckets = order_inputs.buckets(batching).of_examples if batching.bucket else None
+        self._tokens = order_inputs.tokens(packed=batching.pack) if batching.max_tokens else None
+        self._is_wanted = None if order_inputs.weights is None else order_inputs.weights > 0
 
     def mended(self, selection: Selection, is_damaged: np.ndarray, is_good: Callable[[int], bool]) -> Selection | None:
         """The batch without its damaged examples, or None if no good one was found. `is_good` reads an example."""

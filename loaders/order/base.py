@@ -37,7 +37,7 @@ class Selection:
         )
 
 
-class Steps(ABC):
+class OrderSteps(ABC):
     """Cuts a line's places into steps. It keeps no state, so any step of any epoch costs the same."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Steps(ABC):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Order:
     line: Line
-    steps: Steps
+    steps: OrderSteps
     variant: int = 0
     keeps_spares: bool = False  # as fillers, so that batches keep their size
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaders.order.ahead import BatchesAhead
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.codes import in_pieces
 from loaders.order.dealing import Dealing, Share
 from loaders.order.hashing import key_of, scramble, shuffled_places
@@ -23,7 +23,7 @@ from loaders.order.lanes import Lanes
 OPEN_BLOCKS = 64
 
 
-class _Line(NamedTuple):
+class _BlockLine(NamedTuple):
     """One epoch's blocks laid end to end, lane after lane. Both `edges` end with the number of examples."""
 
     blocks: np.ndarray
@@ -31,7 +31,7 @@ class _Line(NamedTuple):
     group_edges: np.ndarray  # a group is the blocks that a lane has open together
 
 
-class BlockSteps(Steps):
+class BlockSteps(OrderSteps):
     """Progress counts places, so it means the same for any batch size and any number of ranks."""
 
     def __init__(
@@ -44,7 +44,7 @@ class BlockSteps(Steps):
         self._open_blocks = open_blocks
         self._step_size = batch_size * dealing.world_size
         self._slices = math.ceil(lanes.count / open_blocks)
-        self._lines: dict[int, _Line] = {}
+        self._lines: dict[int, _BlockLine] = {}
         self._ahead = BatchesAhead(lanes.examples, self._step_size)
 
     def left(self, consumed: int) -> int:
@@ -105,7 +105,7 @@ class BlockSteps(Steps):
     def _key(self, name: str, epoch: int) -> int:
         return key_of(self._seed, name, epoch)
 
-    def _line(self, epoch: int) -> _Line:
+    def _line(self, epoch: int) -> _BlockLine:
         line = self._lines.get(epoch)
         if line is None:
             line = _make_line(self._lanes, self._key("blocks", epoch), self._open_blocks)
@@ -120,7 +120,7 @@ class BlockSteps(Steps):
         return list(dict.fromkeys(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
-def _make_line(lanes: Lanes, key: int, open_blocks: int) -> _Line:
+def _make_line(lanes: Lanes, key: int, open_blocks: int) -> _BlockLine:
     numbers = np.arange(len(lanes.lane_of_block))
     blocks = np.lexsort([scramble(numbers.astype(np.uint64), key), lanes.lane_of_block])
     block_edges = np.append(0, np.diff(lanes.edges)[blocks].cumsum())
@@ -131,7 +131,7 @@ def _make_line(lanes: Lanes, key: int, open_blocks: int) -> _Line:
     groups_in_lane = -(-blocks_in_lane // max(open_blocks // lanes.count, 1))
     group = turn_in_lane * groups_in_lane[lane] // blocks_in_lane[lane]
     begins_group = (turn_in_lane == 0) | (np.diff(group, prepend=0) != 0)
-    return _Line(blocks, block_edges, block_edges[np.append(begins_group, True)])
+    return _BlockLine(blocks, block_edges, block_edges[np.append(begins_group, True)])
 
 
 def _slice_around(

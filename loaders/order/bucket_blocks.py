@@ -5,19 +5,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.blocks import OPEN_BLOCKS, BlockSteps
 from loaders.order.codes import lined_up
 from loaders.order.dealing import Dealing, Share
-from loaders.order.grouped import Groups
+from loaders.order.grouped import LengthGroups
 from loaders.order.hashing import key_of, scramble
 from loaders.order.lanes import make_lanes
 
 
-class BucketBlockSteps(Steps):
+class BucketBlockSteps(OrderSteps):
     """Progress counts steps. A bucket gets its share of the open blocks and of the lanes, or a lane a rank."""
 
-    def __init__(self, groups: Groups, bytes_before: np.ndarray, lanes: int, seed: int, dealing: Dealing) -> None:
+    def __init__(self, groups: LengthGroups, bytes_before: np.ndarray, lanes: int, seed: int, dealing: Dealing) -> None:
         """`bytes_before` has the stored bytes of all places before each one, and then those of all."""
         self._groups = groups
         self._seed = seed
@@ -40,9 +40,9 @@ class BucketBlockSteps(Steps):
             numbers = np.arange(self._step_count)
             in_order = np.arange(len(self._buckets), dtype=np.int32).repeat(self._step_counts)
             owners = in_order[scramble(numbers.astype(np.uint64), key_of(self._seed, "turns", epoch)).argsort()]
-            had = np.empty_like(numbers)
-            had[lined_up(owners)] = numbers - (self._step_counts.cumsum() - self._step_counts)[in_order]
-            turns = owners, had
+            turns_taken = np.empty_like(numbers)
+            turns_taken[lined_up(owners)] = numbers - (self._step_counts.cumsum() - self._step_counts)[in_order]
+            turns = owners, turns_taken
             self._turns = {epoch: turns}
         return turns
 
@@ -53,9 +53,9 @@ class BucketBlockSteps(Steps):
         return consumed + steps
 
     def share(self, epoch: int, consumed: int, rank: int) -> Share:
-        owners, had = self._turns_in(epoch)
+        owners, turns_taken = self._turns_in(epoch)
         bucket = self._buckets[owners[consumed]]
-        places, filler = bucket.share(epoch, bucket.advance(0, int(had[consumed])), rank)
+        places, filler = bucket.share(epoch, bucket.advance(0, int(turns_taken[consumed])), rank)
         return Share(self._groups.edges[owners[consumed]] + places, filler)
 
     def delivered(self, epoch: int, consumed: int) -> Iterator[np.ndarray]:

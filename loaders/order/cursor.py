@@ -54,14 +54,14 @@ class Mixture:
 
     weights: Weights
     since: int  # a step of the mix, counted from the start of epoch 0
-    had: tuple[int, ...]  # how many steps each dataset had given by then
+    turns_taken: tuple[int, ...]  # how many steps each dataset had given by then
 
 
 @dataclass(frozen=True, slots=True)
 class Anchor:
     """Where one of a mix's datasets stood when it had given this many steps."""
 
-    had: int
+    turns_taken: int
     cursor: "Cursor"
 
 

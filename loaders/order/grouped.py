@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 
 from loaders.order.arranging import Shuffle
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.codes import by_chunks, in_pieces, joint_codes, lined_up
 from loaders.order.dealing import Dealing, Share
-from loaders.order.sampling import Line, Sample
+from loaders.order.sampling import Candidates, Line
 
 # Lengths that agree in this many leading bits, which is within about 6%, are shuffled together.
 _CLASS_BITS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Groups:
+class LengthGroups:
     """Places lined up by bucket, and then by falling length. Those of one group are interchangeable."""
 
     edges: np.ndarray  # the place where each group begins, and then the length of the line
@@ -43,12 +43,12 @@ def _length_classes(tokens: np.ndarray) -> np.ndarray:
 
 
 def make_groups(
-    sample: Sample,
+    sample: Candidates,
     buckets: np.ndarray,
     batch_sizes: np.ndarray,
     tokens: np.ndarray | None = None,
     max_tokens: int | None = None,
-) -> tuple[Line, Groups]:
+) -> tuple[Line, LengthGroups]:
     """`buckets` and `tokens` have a value for each of the candidates, and `batch_sizes` one for each bucket."""
     codes = buckets
     if tokens is not None:
@@ -64,17 +64,17 @@ def make_groups(
     line = sample.lined_up(members, np.append(starts, len(codes)))
     has_places = line.sizes > 0
     edges = np.append(0, line.sizes[has_places].cumsum())
-    return line, Groups(edges=edges, bucket=bucket[has_places], batch_size=batch_size[has_places])
+    return line, LengthGroups(edges=edges, bucket=bucket[has_places], batch_size=batch_size[has_places])
 
 
-class GroupedSteps(Steps):
+class GroupedSteps(OrderSteps):
     """Steps are fixed runs of the line. Each epoch shuffles within the groups, and then the steps.
 
     A step may run on into shorter groups, but it is sized for the one that it starts in. Progress counts steps, so it
     only means the same for the same global batch.
     """
 
-    def __init__(self, groups: Groups, shuffle: Shuffle, dealing: Dealing) -> None:
+    def __init__(self, groups: LengthGroups, shuffle: Shuffle, dealing: Dealing) -> None:
         self._groups = groups
         self._shuffle = shuffle
         self._dealing = dealing

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from loaders.order.arranging import Shuffle
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.codes import in_pieces, lined_up, runs_from
 from loaders.order.dealing import Dealing, Share, even_share
 from loaders.order.hashing import scramble, shuffled_places
 from loaders.order.patterns import class_edges, make_patterns
-from loaders.order.sampling import Line, Sample
+from loaders.order.sampling import Candidates, Line
 
 _STEPS_AHEAD = 128
 
@@ -59,7 +59,7 @@ class Packs:
         return self._first_places[classes] + places
 
 
-def make_packs(sample: Sample, tokens: np.ndarray, max_tokens: int, max_count: int) -> tuple[Line, Packs]:
+def make_packs(sample: Candidates, tokens: np.ndarray, max_tokens: int, max_count: int) -> tuple[Line, Packs]:
     """`tokens` has a value for each of the sample's candidates."""
     members = lined_up(tokens)
     lengths = tokens[members]
@@ -70,7 +70,7 @@ def make_packs(sample: Sample, tokens: np.ndarray, max_tokens: int, max_count: i
 
 
 @dataclass(frozen=True)
-class PackedSteps(Steps):
+class PackedSteps(OrderSteps):
     """Each epoch shuffles the packs. Progress counts packs, so it means the same for any number of ranks."""
 
     packs: Packs

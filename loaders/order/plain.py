@@ -8,13 +8,13 @@ import numpy as np
 
 from loaders.order.ahead import BatchesAhead
 from loaders.order.arranging import Shuffle
-from loaders.order.base import Steps
+from loaders.order.base import OrderSteps
 from loaders.order.codes import in_pieces
 from loaders.order.dealing import Dealing, Share
 
 
 @dataclass(frozen=True)
-class PlainSteps(Steps):
+class PlainSteps(OrderSteps):
     """Progress counts places, so it means the same for any batch size and any number of ranks."""
 
     count: int

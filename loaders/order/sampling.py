@@ -47,8 +47,8 @@ class Line(Protocol):
     def at(self, places: np.ndarray, epoch: int) -> Items: ...
 
 
-class Sample(Protocol):
-    """Candidates for an order. Grouping looks at their traits, and then has them lined up."""
+class Candidates(Protocol):
+    """Candidates for an order. Grouping looks at their buckets and tokens, and then has them lined up."""
 
     @property
     def count(self) -> int: ...

@@ -38,20 +38,20 @@ def _quotas(weights: Weights, steps: int) -> np.ndarray:
     return np.array(counts)
 
 
-def _had_before_block(mixture: Mixture, start: int) -> np.ndarray:
-    return _quotas(mixture.weights, start - mixture.since) + mixture.had
+def _turns_before_block(mixture: Mixture, start: int) -> np.ndarray:
+    return _quotas(mixture.weights, start - mixture.since) + mixture.turns_taken
 
 
 @lru_cache(16)
 def _block(mixture: Mixture, seed: int, start: int, stop: int) -> list[tuple[int, int]]:
     """For each step from `start` to `stop`: whose turn it is, and how many turns that dataset has had before."""
-    had = _had_before_block(mixture, start)
-    owners = np.repeat(np.arange(len(had)), _had_before_block(mixture, stop) - had)
+    turns_taken = _turns_before_block(mixture, start)
+    owners = np.repeat(np.arange(len(turns_taken)), _turns_before_block(mixture, stop) - turns_taken)
     permutation = shuffled(stop - start, key_of("mix", seed, start), 0, stop - start)
     turns = []
     for owner in owners[permutation].tolist():
-        turns.append((owner, int(had[owner])))
-        had[owner] += 1
+        turns.append((owner, int(turns_taken[owner])))
+        turns_taken[owner] += 1
     return turns
 
 
@@ -71,8 +71,8 @@ class Turns:
         step = self.step_of(cursor)
         if step >= mixture.since:
             return mixture
-        had = np.maximum(np.array(mixture.had) - _quotas(mixture.weights, mixture.since - step), 0)
-        return Mixture(mixture.weights, step, tuple(had.tolist()))
+        turns_taken = np.maximum(np.array(mixture.turns_taken) - _quotas(mixture.weights, mixture.since - step), 0)
+        return Mixture(mixture.weights, step, tuple(turns_taken.tolist()))
 
     def _block_around(self, mixture: Mixture, step: int) -> range:
         epoch_start = step - step % self.epoch_steps
@@ -86,19 +86,19 @@ class Turns:
         block = self._block_around(mixture, step)
         return _block(mixture, self.seed, block.start, block.stop)[step - block.start]
 
-    def had(self, cursor: Cursor) -> tuple[int, ...]:
+    def turns_taken(self, cursor: Cursor) -> tuple[int, ...]:
         """How many turns each dataset has had."""
         mixture = self.in_force(cursor)
         step = self.step_of(cursor)
         block = self._block_around(mixture, step)
-        had = _had_before_block(mixture, block.start)
+        turns_taken = _turns_before_block(mixture, block.start)
         for owner, _ in _block(mixture, self.seed, block.start, block.stop)[: step - block.start]:
-            had[owner] += 1
-        return tuple(had.tolist())
+            turns_taken[owner] += 1
+        return tuple(turns_taken.tolist())
 
     def reweighted(self, start: Cursor, weights: Weights | None, reached: Cursor) -> Cursor:
         """`start` with any new weights from there on. Each dataset goes on from where it was at `reached`."""
         in_force = self.in_force(start)
         if weights is None or shares(weights) == shares(in_force.weights):
             return replace(start, mixture=start.mixture and in_force)
-        return replace(start, mixture=Mixture(weights, self.step_of(start), self.had(reached)))
+        return replace(start, mixture=Mixture(weights, self.step_of(start), self.turns_taken(reached)))

@@ -18,7 +18,31 @@ class AtLeast(int):
 
 @dataclass
 class Field:
-    """One tensor of a batch: `tensor` of each of `rows`, stacked. docs/extending.md explains each option."""
+    """One tensor of a batch, which a recipe describes and the loader reads.
+
+    Args:
+        table: `index.table`, or a shared table.
+        rows: Each example's row there.
+        tensor: The stored tensor's name.
+        start: The first step of a window, in steps of the main tensor: a number, or one for each row.
+        stop: The step after its last.
+        step: Take only every so many items of the window.
+        steps: In place of a window, an array with a row of steps for each example. Each step gives one entry.
+        aligned: Give one entry for each step of the window.
+        pad_to: `{axis: size}` pads or cuts the end of an axis. A size of None is the batch's longest.
+        pad_value: A float is rounded to the dtype, but one that would overflow or vanish is refused, as is an inexact
+            integer.
+        dtype: Convert to this.
+        mask: A key to add, with a mask for the first axis of `pad_to`.
+        mask_dtype: That mask's dtype.
+        masks: `{key: axis}` adds bool masks for any axes. Unlike `mask`, they are false in `blank` rows.
+        length: A key to add, with the lengths along the first axis of `pad_to`.
+        blank: The rows to fill with `pad_value` instead of reading them.
+        optional: A row without the tensor counts as empty.
+        as_list: Give a list of tensors, which may differ in shape and are views of one buffer. `pad_to` then only cuts.
+        decode: For encoded bytes: `decode(data, extension)`, which must not keep `data`. The results come as a list, or
+            with `pad_to={0: None}` as padded arrays.
+    """
 
     table: Table
     rows: Rows
@@ -49,10 +73,12 @@ class Field:
 
 @dataclass
 class Built:
-    """A value of a batch that is made of Fields: `parts` is any nesting of dicts, lists and tuples that has them.
+    """A value of a batch that is made of Fields, as in `Built({"states": states, "goal": goal})`.
 
-    The batch gets that nesting with tensors in their places, or with `by`, what that function makes of it. It runs on
-    the batch's device, and must pickle.
+    Args:
+        parts: Any nesting of dicts, lists and tuples that has Fields. The batch gets it with tensors in their places.
+        by: A function of that nesting, whose result the batch gets instead. It runs on the batch's device, and must
+            pickle.
     """
 
     parts: Any
@@ -64,10 +90,10 @@ def is_stepwise(field: Field) -> bool:
     return field.aligned or field.steps is not None
 
 
-def in_its_holder(field: Field) -> Field:
+def in_its_tensor_table(field: Field) -> Field:
     """A tensor that an edit added lies in other samples than its clip does."""
-    holder = field.table.holder(field.tensor)
-    return field if holder is field.table else replace(field, table=holder)
+    tensor_table = field.table.table_storing(field.tensor)
+    return field if tensor_table is field.table else replace(field, table=tensor_table)
 
 
 def checked_rows(field: Field, *, may_be_negative: bool = False) -> np.ndarray:

@@ -12,7 +12,7 @@ _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Placeholder:
     """Stands in a Built for a Field or an array, and is its key in the flat batch."""
 
     number: int
@@ -37,11 +37,11 @@ def map_nested(item: Any, wanted: type | tuple[type, ...], function: Callable[[A
 
 def flattened(plan: Mapping[str, Any]) -> dict[Hashable, Any]:
     """The plan with a key for each Part. A Field that stands in several places is one Part, and so is read once."""
-    parts: dict[int, Part] = {}
+    parts: dict[int, Placeholder] = {}
     flat: dict[Hashable, Any] = {}
 
-    def part_for(value: Field | np.ndarray) -> Part:
-        part = parts.setdefault(id(value), Part(len(parts)))
+    def part_for(value: Field | np.ndarray) -> Placeholder:
+        part = parts.setdefault(id(value), Placeholder(len(parts)))
         flat[part] = value
         return part
 
@@ -52,14 +52,14 @@ def flattened(plan: Mapping[str, Any]) -> dict[Hashable, Any]:
 
 def nested(flat: dict[Any, Any]) -> dict[str, Any]:
     """The inverse of `flattened`, whatever has since been put in the Fields' places."""
-    return {name: _with_parts(flat, value) for name, value in flat.items() if not isinstance(name, Part)}
+    return {name: _with_parts(flat, value) for name, value in flat.items() if not isinstance(name, Placeholder)}
 
 
 def _with_parts(flat: dict[Any, Any], value: Any) -> Any:
     """It is no closure, as one that calls itself would keep the batch until the garbage collector runs."""
     if not isinstance(value, Built):
         return value
-    return map_nested(value, Part, lambda part: _with_parts(flat, flat[part]))
+    return map_nested(value, Placeholder, lambda part: _with_parts(flat, flat[part]))
 
 
 def built(value: Built) -> Any:

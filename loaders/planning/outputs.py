@@ -21,7 +21,7 @@ class Stacked:
 
 
 @dataclass(slots=True, kw_only=True)
-class Packed:
+class Unpadded:
     """The examples' stored values, end to end. They are still to be padded, converted, or both."""
 
     output: int

@@ -10,7 +10,7 @@ from loaders.planning import blocks
 from loaders.planning.bounds import Bounds
 from loaders.planning.dtypes import pad_bits, torch_dtype
 from loaders.planning.field import Field, checked_rows, is_stepwise
-from loaders.planning.outputs import Packed, Stacked
+from loaders.planning.outputs import Stacked, Unpadded
 from loaders.planning.shrunk import Shrunk
 from loaders.planning.stacking import Stacking, stack
 from loaders.planning.stepwise import Entries, Stepwise, find_entries
@@ -45,14 +45,14 @@ class Placement:
             return (self.sizes[batch] // self.written_dtype.itemsize,)
         return self.bounds.sizes[batch], *self.stacking.shapes[batch]
 
-    def result(self, batch: int) -> Stacked | Packed:
+    def result(self, batch: int) -> Stacked | Unpadded:
         """What one batch's output holds. For a list, that is its examples end to end."""
         if self.is_finished:
             return Stacked(output=self.output, dtype=self.dtype, shape=self._shape(batch))
         examples = self.bounds.examples_of(batch)
         written = self.written[examples]
         is_padded = not self.is_list and not np.array_equal(written, self.stacking.room[examples])
-        return Packed(
+        return Unpadded(
             output=self.output,
             stored_dtype=self.written_dtype,
             dtype=self.dtype,

@@ -11,10 +11,10 @@ import torch
 from loaders.planning.blocks import byte_copies
 from loaders.planning.bounds import Bounds, ForEachBatch, UnevenError
 from loaders.planning.copy_plan import CopyPlan
-from loaders.planning.field import Field, checked_rows, in_its_holder
+from loaders.planning.field import Field, checked_rows, in_its_tensor_table
 from loaders.planning.lists import listed
 from loaders.planning.masks import first_padded_axis, masks_of
-from loaders.planning.nesting import Part, flattened
+from loaders.planning.nesting import Placeholder, flattened
 from loaders.planning.outputs import Encoded
 from loaders.planning.placement import place
 from loaders.planning.stacking import Shape
@@ -39,7 +39,7 @@ class BatchPlan:
     number: int  # among the batches that were planned together
 
     def values(self) -> dict[Any, Any]:
-        """The flat batch, with a Stacked, Packed or Encoded in place of each Field. Any thread may ask for it."""
+        """The flat batch, with a Stacked, Unpadded or Encoded in place of each Field. Any thread may ask for it."""
         return {name: make(self.number) for name, make in self.makers.items()}
 
 
@@ -61,10 +61,10 @@ def plan_batches(recipe_plan: Mapping[str, Any], bounds: Bounds, *, stored_bytes
         if not isinstance(value, Field):
             planner.add_value(name, value)
         elif value.decode:
-            planner.add_encoded(name, in_its_holder(value), value.decode)
+            planner.add_encoded(name, in_its_tensor_table(value), value.decode)
         else:
             _refuse_clashes(name, value, recipe_plan)
-            planner.add_tensor(name, in_its_holder(value))
+            planner.add_tensor(name, in_its_tensor_table(value))
     return planner.batch_plans(decodes)
 
 
@@ -139,7 +139,7 @@ class _Planner:
 
     def _add_list(self, name: Any, flat_tensor: Maker, shapes: Callable[[int], list[Shape]]) -> None:
         """The tensor goes into the batch as a part, of which the list is built."""
-        part = Part(-len(self._makers) - 1)  # the recipe's own parts count up from 0
+        part = Placeholder(-len(self._makers) - 1)  # the recipe's own parts count up from 0
         self._makers[part] = flat_tensor
         self._makers[name] = lambda batch: listed(part, shapes(batch))
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 import numpy as np
 
 from loaders.planning.bounds import Bounds, UnevenError
-from loaders.planning.field import AtLeast, Field, checked_rows, in_its_holder
+from loaders.planning.field import AtLeast, Field, checked_rows, in_its_tensor_table
 from loaders.planning.windows import Stretches, find_windows
 from wds_tools.dataset.table import distinct
 from wds_tools.errors import DataError
@@ -168,7 +168,7 @@ def _stack_together(field: Field, first_samples: np.ndarray, windows: Stretches 
 
 def example_shapes(field: Field) -> list[Shape]:
     """Each example's shape if it were a batch by itself. It is () for one that lacks the tensor."""
-    field = in_its_holder(field)
+    field = in_its_tensor_table(field)
     rows = checked_rows(field)
     first_samples = field.table.first[rows]
     examples = _example_types(field, first_samples, find_windows(field, rows, first_samples))

@@ -10,11 +10,11 @@ import numpy as np
 from loaders.planning.copy_plan import CopyPlan
 from loaders.reading import numpy_kernel
 from loaders.reading.numpy_kernel import Shard
-from loaders.reading.outcome import Fault, Outcome
+from loaders.reading.outcome import Outcome, ReadFault
 from wds_tools.errors import DataError
 
 NUMPY = "NumPy"
-_OUT_OF_BOUNDS = (Fault.BAD_READ, Fault.BAD_COPY, Fault.BAD_FILL)
+_OUT_OF_BOUNDS = (ReadFault.BAD_READ, ReadFault.BAD_COPY, ReadFault.BAD_FILL)
 
 
 def _import_extension() -> ModuleType | None:
@@ -57,7 +57,7 @@ class Kernel:
         """Like `attempt`, but it returns only the faults that a second try might mend."""
         outcome = self.attempt(plan, shards, outputs, verify)
         if outcome.fault in _OUT_OF_BOUNDS:
-            what = "padding" if outcome.fault == Fault.BAD_FILL else plan.describe(plan.reads[outcome.row])
+            what = "padding" if outcome.fault == ReadFault.BAD_FILL else plan.describe(plan.reads[outcome.row])
             raise DataError(f"The index gives {what} a place that its size does not allow. Run shardify validate.")
         if self.clocks:
             self.clocks.check_seconds += outcome.check_nanoseconds / 1e9

@@ -11,7 +11,7 @@ import xxhash
 
 from loaders.planning import copy_plan as column
 from loaders.planning.copy_plan import CopyPlan
-from loaders.reading.outcome import Fault, Outcome
+from loaders.reading.outcome import Outcome, ReadFault
 
 Shard = int | np.ndarray  # a file descriptor, or bytes in memory
 Row = list[int]
@@ -23,34 +23,34 @@ def run(plan: CopyPlan, shards: Sequence[Shard], outputs: Sequence[np.ndarray], 
     started = time.perf_counter_ns()
     for number, fill in enumerate(plan.fills.tolist()):
         if not _is_valid_block(fill, outputs, stored_size=None):
-            return Outcome(Fault.BAD_FILL, number)
+            return Outcome(ReadFault.BAD_FILL, number)
         _fill(fill, outputs)
     checking = 0
     copying = time.perf_counter_ns() - started
 
     for number, read in enumerate(plan.reads.tolist()):
         if not _is_valid_read(read, len(shards), len(plan.copies)):
-            return Outcome(Fault.BAD_READ, number)
+            return Outcome(ReadFault.BAD_READ, number)
         first_copy = read[column.FIRST_COPY]
         copies = plan.copies[first_copy : first_copy + read[column.COPY_COUNT]].tolist()
         if not all(_is_valid_block(copy, outputs, read[column.SIZE]) for copy in copies):
-            return Outcome(Fault.BAD_COPY, number)
+            return Outcome(ReadFault.BAD_COPY, number)
         try:
             stored = _fetch(shards[read[column.SHARD]], read[column.OFFSET], read[column.SIZE])
         except OSError as error:
-            return Outcome(Fault.IO_ERROR, number, error.errno or 0)
+            return Outcome(ReadFault.IO_ERROR, number, error.errno or 0)
         if stored is None:
-            return Outcome(Fault.CUT_OFF, number)
+            return Outcome(ReadFault.CUT_OFF, number)
 
         fetched = time.perf_counter_ns()
         if verify and xxhash.xxh3_64_intdigest(stored.data) != read[column.CHECKSUM] % (1 << 64):
-            return Outcome(Fault.WRONG_CHECKSUM, number)
+            return Outcome(ReadFault.WRONG_CHECKSUM, number)
         checked = time.perf_counter_ns()
         for copy in copies:
             _copy(copy, stored, outputs)
         checking += checked - fetched
         copying += time.perf_counter_ns() - checked
-    return Outcome(Fault.NONE, 0, 0, checking, copying)
+    return Outcome(ReadFault.NONE, 0, 0, checking, copying)
 
 
 def _is_valid_read(read: Row, shard_count: int, copy_count: int) -> bool:

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 
-class Fault(IntEnum):
+class ReadFault(IntEnum):
     NONE = 0
     BAD_READ = 1  # these three mean that the plan is out of bounds
     BAD_COPY = 2

@@ -54,7 +54,20 @@ def _samples(data: memoryview) -> tuple[np.ndarray, int]:
 
 @dataclass(frozen=True)
 class AudioText(TakesParts):
-    """Mono audio at one rate, with its text's token ids. `tokenizer` serves lines that have no `text_ids`."""
+    """The batch of VoxCPM and VocalRender: mono audio at one rate, with its text's token ids.
+
+    It has `text_tokens`, `audio_tokens` and, if any line has a reference, `ref_audio_tokens`, all padded with -100. It
+    also has `task_ids`, `dataset_ids`, `is_prompts` and `text`. An example's length is `len(text_ids) +
+    ceil(ceil(duration · vae_fps) / patch_size) + 2`, and a reference adds its own patches and 2.
+
+    Args:
+        sample_rate: What the audio is resampled to, with soxr HQ.
+        tokenizer: Turns a text into ids, for the lines that have no `text_ids`.
+        vae_fps: The audio encoder's frames a second, for an example's length.
+        patch_size: How many of those frames make a token.
+        max_length: Leave out longer examples, with a warning.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
+    """
 
     sample_rate: int = 16000
     tokenizer: Callable[[str], Any] | None = None

@@ -13,7 +13,7 @@ from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import Condition, select_clips
 from wds_tools.format.files import SHARED
 from wds_tools.format.manifest import ADOPTED
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 from wds_tools.units import counted
 
 BATCH_KEYS = ("__key__", "clip", "__filler__")  # every batch has these
@@ -69,9 +69,14 @@ class Index:
 
 @dataclass(frozen=True)
 class Examples:
-    """Each example's clip (a row of the split's table) and span. Without a span, it is the whole clip.
+    """What an epoch consists of. Each array has a value for each example.
 
-    `repeat` numbers the times that one example is listed, from 0, and so gives each a key of its own.
+    Args:
+        clip: Its row of the split's table.
+        start: The first step of its span. Without a span, it is the whole clip.
+        stop: The step after its last.
+        repeat: Numbers the times that one example is listed, from 0, which gives each a key of its own. Without it they
+            have one key, but still their own draws.
     """
 
     clip: np.ndarray
@@ -99,7 +104,7 @@ class Examples:
         return Examples(taken(self.clip), taken(self.start), taken(self.stop), taken(self.repeat))
 
 
-class Plan(dict[str, Any]):
+class RecipePlan(dict[str, Any]):
     """A recipe's plan, for one that has more to tell the loader than the batch's keys."""
 
     window: tuple[np.ndarray, np.ndarray] | None = None  # the examples' start and stop, for the keys of `fetch`
@@ -108,11 +113,11 @@ class Plan(dict[str, Any]):
     id_keys: Sequence[str] = ("clip",)  # the names for its clips' ids, if a trainer needs `clip` for a tensor
 
     @staticmethod
-    def of(plan: Mapping[str, Any]) -> "Plan":
-        return plan if isinstance(plan, Plan) else Plan(plan)
+    def of(plan: Mapping[str, Any]) -> "RecipePlan":
+        return plan if isinstance(plan, RecipePlan) else RecipePlan(plan)
 
-    def with_values(self, values: Mapping[str, Any]) -> "Plan":
-        other = Plan(values)
+    def with_values(self, values: Mapping[str, Any]) -> "RecipePlan":
+        other = RecipePlan(values)
         vars(other).update(vars(self))
         return other
 
@@ -123,12 +128,12 @@ def added_keys(plan: Mapping[str, Any]) -> list[str]:
     return [key for field in fields for key in (field.mask, field.length, *field.masks) if key]
 
 
-def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> Plan:
+def with_stored_tensors(own: dict[str, Any], tensors: Mapping[str, Any]) -> RecipePlan:
     """A plan of a recipe's `own` keys, and of tensors that the user named. A name that is taken gains an underscore."""
-    return Plan(beside({*own, *added_keys(own), *added_keys(tensors), *BATCH_KEYS}, tensors) | own)
+    return RecipePlan(renamed_apart({*own, *added_keys(own), *added_keys(tensors), *BATCH_KEYS}, tensors) | own)
 
 
-def with_batch_keys(plan: Plan, keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
+def with_batch_keys(plan: RecipePlan, keys: list[str], clips: list[str], filler: np.ndarray) -> dict[str, Any]:
     """A recipe's plan with the keys that every batch has."""
     ours = {"__key__": keys, **dict.fromkeys(plan.id_keys, clips), "__filler__": filler}
     return with_own_keys(plan, ours)
@@ -138,7 +143,7 @@ def with_own_keys(plan: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
     """A recipe's plan with keys of the loader's. Those of the recipe that clash gain an underscore."""
     names = [*plan, *added_keys(plan)]
     if any(name in ours for name in names):
-        renamed = {name: free for free, name in beside(ours, {name: name for name in names}).items()}
+        renamed = {name: free for free, name in renamed_apart(ours, {name: name for name in names}).items()}
         plan = {renamed[name]: with_added_keys(value, renamed) for name, value in plan.items()}
     return plan | ours
 

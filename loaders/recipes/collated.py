@@ -50,7 +50,11 @@ def _parsed(text: str | None, folders: tuple[str, ...]) -> _Structure:
 
 @dataclass(frozen=True)
 class Collated(TakesParts):
-    """What torch's `default_collate` makes of a clip's files.
+    """What torch's `default_collate` makes of a clip's files or of a Dataset's items, with the same nesting.
+
+    The batch also has `meta`. What torch cannot collate, such as None, stays a list, and a tuple or a list comes under
+    `inputs`. An LTX batch has a dict for each folder, and `idx`; `latents` is also `video_latents`, and
+    `reference_latents` also `ref_latents`.
 
     Args:
         single: Give one file's content as it was, under the key `inputs`. It needs `batch_size=1`.
@@ -58,8 +62,9 @@ class Collated(TakesParts):
         folders: The folders that the trainer is set to read, such as `["latents", "conditions", "audio_latents"]`.
             Clips that lack one are left out, and other folders are not read. A dict also gives each its key in the
             batch.
-        patch: The size of a token along the last axes of the latents, for `max_tokens` and `pack`. For LTX those are
-            F, H and W.
+        patch: The size of a token along the last axes of the latents, for `max_tokens` and `pack`. For LTX those are F,
+            H and W.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     single: bool = False

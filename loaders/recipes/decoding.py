@@ -10,9 +10,11 @@ from wds_tools.format.tensors import read_header
 
 
 def decode(key: str, data: bytes) -> dict[str, Any] | None:
-    """Turn a `safetensors` member into a dict of tensors, and leave other members to the next handler.
+    """A handler for stock webdataset, as in `wds.WebDataset(urls).decode(loaders.decode)`.
 
-    Use it as `wds.WebDataset(urls).decode(loaders.decode)`.
+    Args:
+        key: A member's name. Only `safetensors` members are decoded, each into a dict of tensors.
+        data: Its bytes.
     """
     if key.rpartition(".")[2].lower() != "safetensors":
         return None

@@ -9,7 +9,7 @@ import torch
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
-from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.base import Examples, Index, RecipePlan
 from loaders.recipes.parts.adding import TakesParts
 from loaders.recipes.parts.base import Part
 from loaders.recipes.toolkit import chosen, every_window, latent_tokens, shape_codes, window_counts
@@ -18,9 +18,23 @@ from wds_tools.units import require_fraction, require_integer
 
 @dataclass(frozen=True)
 class LatentBlocks(TakesParts):
-    """Overlapping blocks of short clips, with a caption and its embedding.
+    """Bora's batch: overlapping blocks of short clips, with a caption and its embedding.
 
-    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    It has `latents` and `global_idx`. Blocks add `block_index` and `start`, captions add `caption_id` and `text`, and
+    embeddings add `text_emb` and `text_mask`. `fetch` takes `block_index` and `caption_id`. A row of the shared table
+    `captions` has `text`, `emb` and `mask`, and that of `stats` has `latents_mean` and `latents_std`.
+
+    Args:
+        mode: "block", or "clip" for whole clips.
+        block_len: The steps of a block.
+        overlap: How many steps a block shares with the one before it.
+        random_block: Draw one block of each clip. If false, every block is an example.
+        random_caption: Draw the caption; otherwise it is the clip's first. By default it follows `random_block`.
+        primary_p: The probability that a drawn caption is the first. Otherwise it is drawn from all of the clip's.
+        dtype: That of `latents`.
+        patch: The size of a token along the last axes of the latents, such as (1, 2, 2), for `max_tokens` and `pack`.
+            Without it, each place of a latent is one token.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     plans_by_example = True
@@ -73,7 +87,7 @@ class LatentBlocks(TakesParts):
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
         table, clips = index.table, examples.clip
         latents = Field(table, clips, "latents", dtype=self.dtype)
-        plan = Plan(latents=latents, global_idx=np.array(table.values("global_idx", clips), np.int64))
+        plan = RecipePlan(latents=latents, global_idx=np.array(table.values("global_idx", clips), np.int64))
         if self.mode == "block":
             block = self._block(index, examples, draw)
             latents.start = block * self._stride

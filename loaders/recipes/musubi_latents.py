@@ -8,7 +8,7 @@ import numpy as np
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Field
-from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.base import Examples, Index, RecipePlan
 from loaders.recipes.parts.adding import TakesParts
 from loaders.recipes.parts.base import Part
 from loaders.recipes.toolkit import latent_tokens, main_tensor, type_codes
@@ -24,9 +24,16 @@ def _tables(index: Index, clips: np.ndarray) -> list[tuple[Table, np.ndarray]]:
 
 @dataclass(frozen=True)
 class MusubiLatents(TakesParts):
-    """musubi-tuner's batch: every tensor of a latent file and of its text file, stacked or as a list.
+    """musubi-tuner's batch: every tensor of a latent file and of its text file.
 
-    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    A key lacks its name's shape and dtype, so `latents_21x60x104_bfloat16` is `latents`. A `varlen_` tensor is a list
+    of unpadded tensors, and `timesteps` is None. The clips' ids are under `clip_`, because Wan reads a tensor named
+    `clip`. The metadata is the header, `stem`, `frame_start` and `caption`.
+
+    Args:
+        patch: The size of a token along the last axes of the latents, such as (1, 2, 2), for `max_tokens` and `pack`.
+            Without it, each place of a latent is one token.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     plans_by_example = True
@@ -53,7 +60,7 @@ class MusubiLatents(TakesParts):
         return latent_tokens(index.table, self.main_tensor(index, examples.clip), examples.clip, self.patch)
 
     def plan(self, index: Index, examples: Examples, draw: Draws) -> dict[str, Any]:
-        plan = Plan()
+        plan = RecipePlan()
         has_tensor_named_clip = False
         for table, rows in _tables(index, examples.clip):
             has_tensor_named_clip |= not {"clip", f"{_VARLEN}clip"}.isdisjoint(table.tensors)

@@ -10,7 +10,7 @@ from loaders.order.draws import Draws
 from loaders.planning.bounds import ForEachBatch
 from loaders.planning.field import Built, Field
 from loaders.planning.nesting import map_nested
-from loaders.recipes.base import Examples, Index, Plan, with_own_keys
+from loaders.recipes.base import Examples, Index, RecipePlan, with_own_keys
 from loaders.recipes.recipe import Recipe
 
 
@@ -25,9 +25,11 @@ def _ends(counts: np.ndarray) -> np.ndarray:
     return np.fromiter(accumulate(counts.tolist(), initial=0), np.int32)
 
 
-def packed_plan(recipe: Recipe, index: Index, examples: Examples, draw: Draws, tokens: Sequence[np.ndarray]) -> Plan:
+def packed_plan(
+    recipe: Recipe, index: Index, examples: Examples, draw: Draws, tokens: Sequence[np.ndarray]
+) -> RecipePlan:
     """`tokens` has the counts of each batch's examples."""
-    plan = Plan.of(recipe.packed_plan(index, examples, draw))
+    plan = RecipePlan.of(recipe.packed_plan(index, examples, draw))
     listed = {
         name: map_nested(value, Field, _as_list) if isinstance(value, Field | Built) else value
         for name, value in plan.items()

@@ -21,6 +21,21 @@ class AnyRecipe(Protocol):
 class Recipe(ABC):
     # True if every Field, array and list of a plan has a row for each example, which depends on that example alone.
     # The loader then asks for the plan of many batches at once, which is several times quicker.
+    """Says which examples there are, and describes a batch. docs/extending.md has an example.
+
+    Only `examples` and `plan` are needed, and a class that has them need not inherit from this. A frozen dataclass is
+    best: its fields identify it in a state, and `fetch` can override them. Set `plans_by_example = True` if each row of
+    a plan depends on its own example alone; `plan` is then given many batches at once, which is quicker.
+
+    The methods are given these:
+
+    - `index.table` and `index.shared(name)` have `len()`, `tensors`, `ids(rows)`, `steps(rows)`, `lengths(tensor,
+      rows)`, `values(column, rows)` and `meta(rows)`.
+    - `clips` is an array of rows of `index.table`, and `examples` is an `Examples`.
+    - `draw.uniform(name)` and `draw.below(name, counts)` give a value for each example. `draw.given(name)` is what
+      `fetch` was passed, or None, and `draw.given_each(name)` is the same as a list with a value for each example.
+    """
+
     plans_by_example = False
 
     def __init_subclass__(cls) -> None:

@@ -22,9 +22,18 @@ _OWN_TENSORS = ("latents", "latents_flipped", "alpha_mask", "original_size", "cr
 
 @dataclass(frozen=True)
 class SdLatents(TakesParts):
-    """sd-scripts' batch. `tokenizer` turns a caption into a list of tensors, one for each text encoder.
+    """sd-scripts' batch. For one of several captions, pass `add={"captions": loaders.parts.OneOf(...)}`.
 
-    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    Args:
+        flip: Half the examples take the flipped latents, with their alpha mask and crop mirrored.
+        repeats: A clip in a folder such as `10_cat` comes ten times an epoch, each time with its own key and draws.
+        tokenizer: Turns a caption into a list of tensors, one for each text encoder. They come as `input_ids_list`.
+        patch: The size of a token along the last axes of the latents, such as (1, 2, 2), for `max_tokens` and `pack`.
+            Without it, each place of a latent is one token.
+        regularisation: The folder of the regularisation images, within the one that was converted. Together they come
+            as often as the training images.
+        prior_loss_weight: What those images have in `loss_weights`.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     flip: bool = False

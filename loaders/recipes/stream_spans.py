@@ -9,7 +9,7 @@ import torch
 
 from loaders.order.draws import Draws
 from loaders.planning.field import Built, Field
-from loaders.recipes.base import Examples, Index, Plan
+from loaders.recipes.base import Examples, Index, RecipePlan
 from loaders.recipes.parts.adding import TakesParts
 from loaders.recipes.parts.base import Part
 from loaders.recipes.toolkit import latent_tokens, shape_codes
@@ -39,9 +39,22 @@ def _audio_frames(latents: int) -> int:
 
 @dataclass(frozen=True)
 class StreamSpans(TakesParts):
-    """One example for each listed span, with a start frame drawn afresh each epoch.
+    """rtcwm's batch: an example for each listed span, which begins at chunk j, with a start frame m drawn before it.
 
-    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    - `x` and `ref` are `target` and `duv` from latent 5j on, and `ref` gains a column of zeros.
+    - `anchor`, `hidden`, `tags` and `hidden_mask` are those of start frame m, padded with zeros to the batch's longest.
+    - `audio` is the start of the silence: 170 frames for 30 latents, and 207 for 37.
+    - `span_start`, `start_frame` and `stream_start` are j, m, and whether they are equal. `fetch` takes the first two,
+      listed or not.
+
+    Args:
+        p_start: The probability that an example becomes a span that begins at a start frame.
+        latents: The window's length, by default 30. With more, only the spans remain whose longer window fits and is
+            not flagged.
+        with_target: If false, there is no `x`.
+        patch: The size of a token along the last axes of the latents, such as (1, 2, 2), for `max_tokens` and `pack`.
+            Without it, each place of a latent is one token.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     plans_by_example = True
@@ -139,7 +152,7 @@ class StreamSpans(TakesParts):
         plan["ref"] = Built(plan["ref"], _each_one_wider)
         return plan
 
-    def _unpadded_plan(self, index: Index, examples: Examples, draw: Draws) -> Plan:
+    def _unpadded_plan(self, index: Index, examples: Examples, draw: Draws) -> RecipePlan:
         table, clips = index.table, examples.clip
         if self.with_target and ("target" not in table.tensors or not all(table.has("target", clips))):
             raise ValueError(f"The clips of {table.name} have no target. Use StreamSpans(with_target=False).")
@@ -155,7 +168,7 @@ class StreamSpans(TakesParts):
         silence = index.shared("silence")
         audio_frames = min(_audio_frames(length), *_widths(silence, "audio", [0]))
 
-        plan = Plan()
+        plan = RecipePlan()
         plan.window = (start, stop)
         if self.with_target:
             plan["x"] = Field(table, clips, "target", start=start, stop=stop)

@@ -18,9 +18,15 @@ from wds_tools.units import require_integer
 
 @dataclass(frozen=True)
 class TeacherLatents(TakesParts):
-    """A clip's first `frames` steps and its prompt's embedding, both as float32.
+    """LiveWan's batch: `latents` and `text_embedding` as float32, with `prompt_idx` and `prompt`.
 
-    `patch` is the size of a token along the last axes of the latents, for `max_tokens` and `pack`.
+    A row of the shared table `prompts` has `pos` and `prompt`, and that of `negative` has `neg`.
+
+    Args:
+        frames: Cut the latents to their first so many steps.
+        patch: The size of a token along the last axes of the latents, such as (1, 2, 2), for `max_tokens` and `pack`.
+            Without it, each place of a latent is one token.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
     plans_by_example = True

@@ -15,7 +15,7 @@ from loaders.recipes.parts.base import Part
 from loaders.recipes.toolkit import checked_patch, main_tensor, patch_tokens, shape_codes, time_axis, whole_lengths
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 from wds_tools.units import require_fraction, require_integer, some
 
 _LATENT = "vae_latent"
@@ -29,12 +29,28 @@ def _with_prompt(meta: dict[str, Any]) -> dict[str, Any]:
     """FastVideo's trainers read the caption as `prompt`."""
     if "caption" not in meta:
         return meta
-    return beside(["prompt"], meta) | {"prompt": meta["caption"]}
+    return renamed_apart(["prompt"], meta) | {"prompt": meta["caption"]}
 
 
 @dataclass(frozen=True)
 class TensorRows(TakesParts):
-    """One example a row: text padded and masked, other tensors stacked."""
+    """FastVideo's batch: one example a row, with text padded and masked, and other tensors stacked.
+
+    `text_embedding`, `text_embedding_2` and `text_token_tags` are the text. `text_attention_mask` and
+    `text_attention_mask_2` are float32, with 1 for a real token. `info_list` has each row's metadata with `prompt`, and
+    `caption_text` its caption. A tensor that is absent from a whole batch is bfloat16 [B, 0], but `text_embedding_2`
+    and its mask are left out.
+
+    Args:
+        text_length: The text is padded with zeros or cut to this. None pads to the batch's longest.
+        max_text_length: A longer text is an error when the dataset is made.
+        cfg_rate: The probability that a row's text embeddings are zeroed, as `cfg_dropped` tells and `fetch` takes.
+            FastVideo drops the same rows in each epoch, and we do not. It is refused if no text embedding is read.
+        columns: The tensors to read. The others cost no I/O.
+        pad: Tensors to pad with zeros along their time axis, or else axis 0. Each gains NAME_length.
+        patch: The size of a token along the last axes of `vae_latent`, for `max_tokens` and `pack`.
+        add: Parts from `loaders.parts`, by the name that they are to have in the batch.
+    """
 
     plans_by_example = True
 

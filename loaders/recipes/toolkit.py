@@ -14,7 +14,7 @@ from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
 from loaders.planning.bounds import Bounds
 from loaders.planning.dtypes import pad_bits, torch_dtype
-from loaders.planning.field import Field, in_its_holder
+from loaders.planning.field import Field, in_its_tensor_table
 from loaders.planning.placement import place
 from loaders.recipes.base import Examples, Index
 from wds_tools.dataset.table import Table
@@ -48,7 +48,14 @@ def time_axis(table: Table, tensor: str, rows: np.ndarray) -> int:
 
 
 def shape_codes(table: Table, tensor: str, rows: np.ndarray, *, padded: bool = False) -> list[np.ndarray]:
-    """Arrays that are all equal for two clips if their tensors stack. `padded` frees the time axis, or else axis 0."""
+    """Arrays that are all equal for two clips if their tensors stack: a list for `shapes`.
+
+    Args:
+        table: `index.table`, or a shared table.
+        tensor: The tensor's name.
+        rows: Each example's row there.
+        padded: Whether the time axis, or else axis 0, may differ.
+    """
     axis = time_axis(table, tensor, rows)
     codes: dict[Any, int] = {}
 
@@ -77,7 +84,7 @@ def main_tensor(table: Table, rows: np.ndarray, preferred: Sequence[str] = ()) -
         return candidates[0]
 
     def axes_and_size(name: str) -> tuple[int, int]:
-        (tensor_type,), _ = table.stored(name).types.distinct(table.holder(name).first[:1])
+        (tensor_type,), _ = table.stored(name).types.distinct(table.table_storing(name).first[:1])
         return (len(tensor_type.shape), tensor_type.size) if tensor_type else (0, 0)
 
     return max(table.tensors, key=axes_and_size)
@@ -117,7 +124,10 @@ def repeated(clips: np.ndarray, counts: np.ndarray) -> Examples:
 def column(table: Table, name: str, rows: np.ndarray) -> np.ndarray | list[Any]:
     """Metadata for a batch: numbers as an array, and anything else as a list.
 
-    A column of numbers that has nulls anywhere is float64 in every batch, with NaN for them.
+    Args:
+        table: `index.table`, or a shared table.
+        name: The column. If it has numbers, and nulls anywhere, it is float64 in every batch, with NaN for them.
+        rows: Each example's row there.
     """
     values = table.values(name, rows)
     dtype = NUMBER_TYPES.get(str(table.info.columns[name]))
@@ -127,12 +137,24 @@ def column(table: Table, name: str, rows: np.ndarray) -> np.ndarray | list[Any]:
 
 
 def padded(field: Field, length: int | None, mask: str) -> Field:
-    """The field with its first axis padded or cut to `length`, or to the batch's longest, and a bool `mask` for it."""
+    """The field with its first axis padded or cut.
+
+    Args:
+        field: Any Field.
+        length: What to pad or cut to, or None for the batch's longest.
+        mask: The key of a bool mask to add.
+    """
     return replace(field, pad_to={**field.pad_to, 0: length}, masks={**field.masks, mask: 0})
 
 
 def dropped(draw: Draws, name: str, rate: float) -> np.ndarray:
-    """True for each example with probability `rate`, unless `fetch` was given `name`. Pass it as a Field's `blank`."""
+    """A bool for each example, to pass as a Field's `blank`.
+
+    Args:
+        draw: What `plan` was given.
+        name: The draw's name, by which `fetch` can fix it.
+        rate: The probability of true.
+    """
     drawn = draw.uniform(name) < rate
     given = draw.given_each(name)
     return drawn if given is None else np.array(given, bool)
@@ -153,7 +175,12 @@ def joined_rows(
 ) -> tuple[Table, np.ndarray]:
     """The shared table that a column refers to, and each clip's row there. From a list of rows, one is drawn.
 
-    A clip that refers to none gets the row `null`.
+    Args:
+        index: What `plan` was given.
+        column_name: The column that refers to the table.
+        clips: Each example's row of the split.
+        draw: What `plan` was given.
+        null: The row for a clip that refers to none.
     """
     table = joined_table(index, column_name)
     values = index.table.values(column_name, clips)
@@ -169,7 +196,14 @@ def joined_rows(
 
 
 def reference_steps(kind: str, steps: np.ndarray, start: np.ndarray, draw: Draws) -> np.ndarray:
-    """A step of each clip: its "first", a "random" one, or one at or "before" its window's `start`."""
+    """One step of each clip.
+
+    Args:
+        kind: The "first", a "random" one, or one at or "before" the window's start.
+        steps: Each clip's length.
+        start: The first step of each window.
+        draw: What `plan` was given.
+    """
     counts = {"first": np.ones_like(steps), "random": steps, "before": start + 1}[kind]
     return chosen(draw, "reference_start", draw.below("reference_start", counts), steps)
 
@@ -187,9 +221,14 @@ def checked_patch(patch: Sequence[int]) -> tuple[int, ...]:
 def patch_tokens(
     table: Table, tensor: str, rows: np.ndarray, patch: Sequence[int], steps: np.ndarray | None = None
 ) -> np.ndarray:
-    """The product of the tensor's last axes, each divided by its patch and rounded up.
+    """The product of a tensor's last axes, each divided by its patch and rounded up: an array for `tokens`.
 
-    `steps` is the length of its time axis, if that is not the whole clip's.
+    Args:
+        table: `index.table`, or a shared table.
+        tensor: The tensor's name.
+        rows: Each example's row there.
+        patch: The size of a token along those axes.
+        steps: The length of its time axis, if that is not the whole clip's.
     """
     columns = [rows] if steps is None else [rows, steps]
     return by_chunks(partial(_patch_tokens, table, tensor, patch), *columns).astype(np.int64)
@@ -247,7 +286,7 @@ def window_lengths(table: Table, tensor: str, rows: np.ndarray, steps: int | Non
 
 def field_lengths(field: Field) -> np.ndarray:
     """Each example's length along its time axis, or else axis 0, if it were not padded."""
-    unpadded = in_its_holder(replace(field, as_list=True))
+    unpadded = in_its_tensor_table(replace(field, as_list=True))
     placement, _ = place(field.tensor, unpadded, 0, Bounds([len(field.rows)]), False)
     return placement.stacking.kept[:, time_axis(field.table, field.tensor, np.asarray(field.rows))]
 
@@ -273,7 +312,7 @@ def items_a_step(table: Table, tensor: str, rows: np.ndarray) -> np.ndarray:
 
 def check_pad_value(table: Table, tensor: str, rows: np.ndarray, pad_value: float) -> None:
     if pad_value != 0 and len(rows):
-        types, _ = table.stored(tensor).types.distinct(table.holder(tensor).first[rows])
+        types, _ = table.stored(tensor).types.distinct(table.table_storing(tensor).first[rows])
         for tensor_type in filter(None, types):
             pad_bits(pad_value, torch_dtype(tensor_type.dtype), tensor)
 

@@ -9,7 +9,7 @@ import numpy as np
 from loaders.planning.field import Field
 from loaders.planning.nesting import flattened
 from loaders.recipes import toolkit
-from loaders.recipes.base import Index, Plan
+from loaders.recipes.base import Index, RecipePlan
 from loaders.recipes.masking import without_examples
 from loaders.recipes.parts.adding import Added
 from loaders.recipes.parts.base import Host, Part, Window
@@ -80,12 +80,12 @@ class WindowParts:
     def shapes(self, parts: list[Added], clips: np.ndarray) -> list[np.ndarray]:
         return [codes for part, host in parts for codes in part.shapes(host, clips)]
 
-    def plan(self, parts: list[Added], window: Window, drops: dict[str, np.ndarray]) -> Plan:
+    def plan(self, parts: list[Added], window: Window, drops: dict[str, np.ndarray]) -> RecipePlan:
         """Where `drops` names a part, that name gives way there to those of the part's Fields."""
-        plan = Plan()
+        plan = RecipePlan()
         for part, host in parts:
             is_dropped = drops.pop(host.name, None)
-            values = Plan.of(part.plan(host, replace(window, is_dropped=is_dropped)))
+            values = RecipePlan.of(part.plan(host, replace(window, is_dropped=is_dropped)))
             plan.is_by_example &= values.is_by_example
             if is_dropped is None or part.drops_by_itself:
                 plan.update(values)

@@ -11,7 +11,7 @@ from loaders.order.codes import by_chunks
 from loaders.order.draws import Draws
 from loaders.planning.field import AtLeast, Field
 from loaders.recipes import toolkit
-from loaders.recipes.base import Examples, Index, Plan, leaving_out, with_stored_tensors
+from loaders.recipes.base import Examples, Index, RecipePlan, leaving_out, with_stored_tensors
 from loaders.recipes.masking import hides_a_tensor, with_drops, with_pads
 from loaders.recipes.members import check_adopted_tensors, member_field
 from loaders.recipes.parts.adding import usable_clips
@@ -21,14 +21,16 @@ from loaders.recipes.window_options import WindowOptions
 from loaders.recipes.window_parts import WindowParts
 from loaders.recipes.window_starts import Starts
 from wds_tools.dataset.table import Table
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 
 
 @dataclass(frozen=True)
 class Windows(WindowOptions, Recipe):
-    """`length` steps of each clip's main tensor, and the same stretch of time from its other tensors.
+    """Aligned windows of each clip's tensors, as in `Windows(length=8, pad={"text": 512}, dropout={"text": 0.1})`.
 
-    For example, `Windows(16, join=["prompt"], pad={"prompt.text": 512}, dropout={"prompt": 0.1})`.
+    A batch has the main tensor with `mask`, other timed tensors over the same stretch of time with NAME_length, untimed
+    tensors whole, each window's `start`, and `meta`. `fetch` takes the draws `start`, `reference_start`, NAME_dropped,
+    and a joined column's name for its row.
 
     Args:
         length: In steps; None takes whole clips. Of several, each clip takes the longest that fits it. A clip that is
@@ -37,18 +39,31 @@ class Windows(WindowOptions, Recipe):
         random_start: Draw a start afresh each epoch. If false, every window is an example of its own.
         pad_value: What timed tensors are padded with.
         tensors: Read only these.
-        columns: Metadata to give as keys of the batch.
-        step: Take every so many steps of the main tensor.
-        pad: For each tensor, the length to pad or cut its first axis to, or None for the batch's longest.
-        join: Columns whose shared rows are added, as COLUMN.NAME.
-        reference: Add one step of the main tensor: the "first", a "random" one, or one at or "before" the window.
-        dropout: For each tensor, joined column or part, the rate at which it is zeros.
+        columns: Metadata to give as keys of the batch: numbers as tensors, and anything else as lists. A column of
+            numbers that has nulls is float64, with NaN.
+        step: Take every so many steps of the main tensor. The window then covers `(length - 1) * step + 1` steps, and
+            other timed tensors give all of that.
+        pad: For each tensor, the length to pad or cut its first axis to, or None for the batch's longest. It adds the
+            bool NAME_mask. If the dataset stores such a mask, that one is padded and used.
+        join: Columns whose shared rows are added, with their tensors and metadata as COLUMN.NAME. From a list of rows,
+            one is drawn. The other keywords take these names too. If `tensors` and `columns` name none of them, all are
+            read.
+        reference: Add `reference`, one step of the main tensor with its time axis kept, and `reference_start`. The step
+            is the "first", a "random" one, or one at or "before" the window's start.
+        dropout: For each tensor, joined column or part, the rate at which it is zeros with a false mask. It adds the
+            bool NAME_dropped.
         null: For each joined column, the row to use in place of zeros, and for clips that refer to none.
-        patch: The size of a token along the last axes of the main tensor, for `max_tokens` and `pack`.
-        count: Further tensors or parts whose lengths count as tokens.
-        aligned: Timed tensors that get exactly one entry for each step of the main tensor.
-        every: A clip comes once an epoch for each so many of its steps.
-        cuts: A column that lists the steps at which a new shot begins. No window crosses one.
+        patch: The size of a token along the last axes of the main tensor, for `max_tokens` and `pack`; each axis is
+            rounded up. Without a time axis, the main tensor is the first in `tensors`, or else the one with the most
+            axes.
+        count: Further tensors or parts whose lengths count as tokens. Where a draw decides a length, the budget allows
+            for the longest, and `cu_seqlens` has the drawn one.
+        aligned: Timed tensors that get exactly one entry for each step of the main tensor, following its `step` and its
+            padding. With k > 1 items a step, the time axis becomes [steps, k], and a causal first step repeats its
+            item.
+        every: A clip comes once an epoch for each so many of its steps, rounded up, with its own draws and key.
+        cuts: A column that lists the steps at which a new shot begins. No window crosses one. A clip with no room for a
+            window is left out, and counted in a warning.
         add: Parts from `loaders.parts`, by the name that they are to have in the batch.
     """
 
@@ -229,7 +244,7 @@ class Windows(WindowOptions, Recipe):
             return replace(self, pad_value=0).plan(index, examples, draw)
         return self._plan(WindowParts(self, index, is_packed=True), index, examples, draw)
 
-    def _plan(self, parts: WindowParts, index: Index, examples: Examples, draw: Draws) -> Plan:
+    def _plan(self, parts: WindowParts, index: Index, examples: Examples, draw: Draws) -> RecipePlan:
         table, clips = index.table, examples.clip
         window = self._window(table, examples, draw)
         drops = {name: toolkit.dropped(draw, f"{name}_dropped", rate) for name, rate in (self.dropout or {}).items()}
@@ -240,7 +255,7 @@ class Windows(WindowOptions, Recipe):
 
         stored: dict[str, Any] = self._fields(index, window)
         joined = parts.plan(parts.joins, window, drops)
-        stored = with_pads(stored | beside(stored, joined), self.pad or {})
+        stored = with_pads(stored | renamed_apart(stored, joined), self.pad or {})
         added = parts.plan([*parts.references, *parts.added], window, drops)
         padded_added = with_pads(added, self.pad or {})
         tokens = None
@@ -250,7 +265,7 @@ class Windows(WindowOptions, Recipe):
 
         tensors = with_drops(stored, drops, is_packed=parts.is_packed)
         tensors |= {name: member_field(table, clips, name) for name in self._members(index)}
-        tensors |= beside(tensors, parts.plan(parts.columns, window, {}))
+        tensors |= renamed_apart(tensors, parts.plan(parts.columns, window, {}))
         plan = with_stored_tensors(own | with_drops(padded_added, drops, is_packed=parts.is_packed), tensors)
         plan.window = (window.start, window.stop) if has_time else None
         plan.tokens = tokens

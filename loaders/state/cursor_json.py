@@ -40,13 +40,13 @@ def cursor_from(value: object) -> Cursor:
 
 def _anchor_from(value: object) -> Anchor:
     values = as_object(value)
-    return Anchor(count_in(values, "had"), cursor_from(values.get("cursor")))
+    return Anchor(count_in(values, "turns_taken"), cursor_from(values.get("cursor")))
 
 
 def _mixture_from(value: object, count: int) -> Mixture:
     values = as_object(value)
-    had = tuple(map(as_count, as_list(values.get("had"), count)))
-    return Mixture(as_weights(values.get("weights"), count), count_in(values, "since"), had)
+    turns_taken = tuple(map(as_count, as_list(values.get("turns_taken"), count)))
+    return Mixture(as_weights(values.get("weights"), count), count_in(values, "since"), turns_taken)
 
 
 def _leg_from(value: object) -> Leg:

@@ -9,8 +9,8 @@ from loaders.order.cursor import Cursor
 from loaders.order.turns import shares
 from loaders.schedule import Schedule
 from loaders.split_schedule import SplitSchedule
-from loaders.state.spelling import LONGEST_TEXT
-from loaders.state.version_1 import spell_version_1 as listed
+from loaders.state.canonical import LONGEST_TEXT
+from loaders.state.version_1 import text_in_version_1 as listed
 
 MIX_ORDER = "mixed 1"
 
@@ -38,7 +38,7 @@ def describe_split(schedule: SplitSchedule, revision: int) -> dict[str, Any]:
     return {
         "dataset": schedule.fingerprint(min(revision, schedule.revision)),
         "split": schedule.settings.split,
-        **schedule.spelled,
+        **schedule.as_texts,
         "seed": schedule.settings.seed,
         "shuffle": schedule.is_shuffled,
     }

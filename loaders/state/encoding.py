@@ -109,6 +109,6 @@ def _require_same_form(schedule: Schedule, cursor: Cursor, *, may_gain: bool) ->
 def _with_further_datasets(cursor: Cursor, schedule: MixSchedule) -> Cursor:
     """They start now, and so do the weights that the mix was given."""
     known = len(cursor.anchors)
-    had = (*(anchor.had for anchor in cursor.anchors), *[0] * (len(schedule.parts) - known))
-    mixture = Mixture(schedule.turns.first_weights, schedule.turns.step_of(cursor), had)
+    turns_taken = (*(anchor.turns_taken for anchor in cursor.anchors), *[0] * (len(schedule.parts) - known))
+    mixture = Mixture(schedule.turns.first_weights, schedule.turns.step_of(cursor), turns_taken)
     return replace(cursor, mixture=mixture, anchors=cursor.anchors + schedule.first_cursor(Counter()).anchors[known:])

@@ -3,22 +3,22 @@
 import dataclasses
 from typing import Any
 
-from loaders.state.spelling import shortened
+from loaders.state.canonical import shortened
 
 
-def spell_version_1(value: Any) -> str:
-    return shortened(_spell(value))
+def text_in_version_1(value: Any) -> str:
+    return shortened(_text_of(value))
 
 
-def _spell(value: Any) -> str:
+def _text_of(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_spell, value))}]"
     if isinstance(value, set | frozenset):
-        return _spell(sorted(value, key=repr))
+        return _text_of(sorted(value, key=repr))
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if hasattr(value, "plan"):
-        settings = ", ".join(f"{name}={_spell(item)}" for name, item in _settings(value).items())
+        settings = ", ".join(f"{name}={_text_of(item)}" for name, item in _settings(value).items())
         return f"{type(value).__name__}({settings})"
     if callable(value):
         return "<function>"
@@ -32,6 +32,6 @@ def _settings(recipe: Any) -> dict[str, Any]:
     settings = {}
     for field in dataclasses.fields(recipe):
         item = getattr(recipe, field.name)
-        if _spell(item) != _spell(field.default):
+        if _text_of(item) != _text_of(field.default):
             settings[field.name] = item
     return settings

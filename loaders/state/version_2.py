@@ -21,7 +21,7 @@ from loaders.schedule import Schedule
 from loaders.split_schedule import SplitSchedule
 from loaders.state.description import MIX_ORDER, describe_mix, describe_split, first_shares, require_same
 from loaders.state.saved import NOT_A_STATE, NextWeights, Saved, TrainerEpoch, as_count, as_list, as_weights, count_in
-from loaders.state.version_1 import spell_version_1
+from loaders.state.version_1 import text_in_version_1
 from wds_tools.units import some
 
 _LIKELY_WORLD_SIZES = (*range(1, 65), *range(72, 2049, 8))
@@ -51,7 +51,7 @@ def _describe(schedule: Schedule, state: Mapping[str, Any]) -> dict[str, Any]:
     description = describe_split(schedule, _revision_in(state, schedule))
     if state["version"] == 1:
         settings = schedule.settings
-        description |= {"recipe": spell_version_1(settings.recipe), "where": spell_version_1(settings.where or [])}
+        description |= {"recipe": text_in_version_1(settings.recipe), "where": text_in_version_1(settings.where or [])}
     return description
 
 
@@ -169,30 +169,30 @@ class _EarlierMix:
     def steps_text(self, part: Schedule) -> str:
         if not isinstance(part, MixSchedule):
             return _steps_text(*self._of(part))
-        digest = xxhash.xxh3_64_hexdigest(spell_version_1(list(map(self.steps_text, part.parts))).encode())
-        sizes = spell_version_1(list(map(self._sizes, part.parts)))
+        digest = xxhash.xxh3_64_hexdigest(text_in_version_1(list(map(self.steps_text, part.parts))).encode())
+        sizes = text_in_version_1(list(map(self._sizes, part.parts)))
         return (
             f"{part.turns.epoch_steps} with weights {first_shares(part)}; global batches and lengths {sizes}; {digest}"
         )
 
     def anchored(self, mix: MixSchedule, cursor: Cursor) -> Cursor:
         anchors = []
-        for part, had in zip(mix.parts, mix.turns.had(cursor), strict=True):
-            epoch, steps = divmod(had, self._sizes(part)[1])
+        for part, turns_taken in zip(mix.parts, mix.turns.turns_taken(cursor), strict=True):
+            epoch, steps = divmod(turns_taken, self._sizes(part)[1])
             if isinstance(part, MixSchedule):
                 own = self.anchored(part, Cursor(epoch, steps))
             else:
                 catalog, batching = self._of(part)
                 own = Cursor(epoch, catalog.order(batching).steps.advance(0, steps), catalog.revision, batching)
-            anchors.append(Anchor(had, own))
+            anchors.append(Anchor(turns_taken, own))
         return replace(cursor, anchors=tuple(anchors))
 
 
 def _mix_cursor(state: Mapping[str, Any], mix: MixSchedule, cursor: Cursor) -> Cursor:
     require_same(state, _describe(mix, state) | ({"order": MIX_ORDER} if state["version"] > 1 else {}))
     if "weights" in state:
-        had = tuple(map(as_count, as_list(state.get("had"), len(mix.parts))))
-        mixture = Mixture(as_weights(state["weights"], len(mix.parts)), count_in(state, "weights_since"), had)
+        turns_taken = tuple(map(as_count, as_list(state.get("had"), len(mix.parts))))
+        mixture = Mixture(as_weights(state["weights"], len(mix.parts)), count_in(state, "weights_since"), turns_taken)
         cursor = replace(cursor, mixture=mixture)
 
     here = _EarlierMix(state, mix, mix.world_size())

@@ -9,7 +9,7 @@ from functools import cached_property
 from wds_tools.converting.append import OF_THE_FILES, check_same_options, keep_new
 from wds_tools.converting.matching import StoredClips
 from wds_tools.converting.on_ray import map_ray
-from wds_tools.converting.plan import Plan, Task, default_workers, make_plan
+from wds_tools.converting.plan import ShardPlan, Task, default_workers, make_plan
 from wds_tools.converting.scan import Scan, scan_source, skip_bad_shared_rows
 from wds_tools.converting.tasks import TaskWriter
 from wds_tools.dataset.opened import Dataset
@@ -36,7 +36,7 @@ _TASKS_A_WORKER = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ConversionSettings:
     shard_size: int | None
     span: int | None
     shrinking: Shrinking
@@ -67,7 +67,9 @@ class Settings:
 class Conversion:
     """`existing` is the dataset to append to. The source is scanned when the plan is first needed."""
 
-    def __init__(self, source: Source, notes: list[str], settings: Settings, existing: Dataset | None) -> None:
+    def __init__(
+        self, source: Source, notes: list[str], settings: ConversionSettings, existing: Dataset | None
+    ) -> None:
         self._source = source
         self._notes = notes
         self._settings = settings
@@ -85,7 +87,7 @@ class Conversion:
         return scan
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> ShardPlan:
         scan = self._scan
         settings = self._settings
         existing = self._existing
@@ -225,7 +227,7 @@ class Conversion:
                 bar.update(task.size)
 
 
-def _next_manifest(source: Source, existing: Dataset | None, settings: Settings) -> Manifest:
+def _next_manifest(source: Source, existing: Dataset | None, settings: ConversionSettings) -> Manifest:
     options, inputs = describe(source)
     layout = getattr(source, "layout", CUSTOM)
     before = existing.manifest.options if existing else options
@@ -258,7 +260,7 @@ def _split_notes(scan: Scan, is_append: bool) -> list[str]:
     return notes
 
 
-def _plan_text(plan: Plan) -> str:
+def _plan_text(plan: ShardPlan) -> str:
     clips: Counter[str] = Counter()
     shards: Counter[str] = Counter()
     sizes: Counter[str] = Counter()

@@ -96,7 +96,7 @@ def _meta_digest(conformed: dict[str, Any], columns: Columns) -> int:
     return xxhash.xxh3_128_intdigest(json.dumps(to_json(conformed, columns)).encode())
 
 
-class _Job(NamedTuple):
+class _Comparison(NamedTuple):
     """An entry to read, and the span lengths at which its look-alikes are stored."""
 
     number: int
@@ -115,7 +115,7 @@ def _digests(clip: CheckedClip, spans: set[int], shrinking: Shrinking, *, may_be
     return _Read([*as_it_is, *((span, clip_digest(clip, span)) for span in spans)], clip.meta)
 
 
-def _read_jobs(source: Source, shrinking: Shrinking, jobs: list[_Job]) -> list[_Read | DataError]:
+def _read_jobs(source: Source, shrinking: Shrinking, jobs: list[_Comparison]) -> list[_Read | DataError]:
     """A repack may have stored its clips as they were, and not as its options would."""
     digests = partial(_digests, shrinking=shrinking, may_be_as_it_is=isinstance(source, StoredDatasets))
     results: list[_Read | DataError] = []
@@ -124,9 +124,9 @@ def _read_jobs(source: Source, shrinking: Shrinking, jobs: list[_Job]) -> list[_
     return results
 
 
-def _runs(jobs: list[_Job]) -> list[list[_Job]]:
+def _runs(jobs: list[_Comparison]) -> list[list[_Comparison]]:
     """A worker's share at a time. A run has one table, and never splits a group."""
-    runs: list[list[_Job]] = []
+    runs: list[list[_Comparison]] = []
     size = 0
     by_table = sorted(jobs, key=lambda job: job.entry.table)
     for (table, _), members in groupby(by_table, lambda job: (job.entry.table, job.entry.group or job.number)):
@@ -166,7 +166,7 @@ class Matcher:
         spans = [
             set(clips) or self._unscanned_spans(source, match) for clips, match in zip(alike, matches, strict=True)
         ]
-        jobs = [_Job(number, entries[number], lengths) for number, lengths in enumerate(spans) if lengths]
+        jobs = [_Comparison(number, entries[number], lengths) for number, lengths in enumerate(spans) if lengths]
         for number, read in sorted(self._read(source, jobs).items()):
             if isinstance(read, DataError):
                 matches[number].error = read
@@ -180,9 +180,12 @@ class Matcher:
 
     def digests(self, source: Source, entries: Sequence[tuple[Entry, set[int]]]) -> list[list[int]]:
         """Of each entry's tensors, in spans of each of its lengths. An entry that cannot be read has none."""
-        jobs = [_Job(number, entry, spans) for number, (entry, spans) in enumerate(entries)]
-        reads = (read for _, read in sorted(self._read(source, jobs).items()))
-        return [[] if isinstance(read, DataError) else [digest for _, digest in read.digests] for read in reads]
+        jobs = [_Comparison(number, entry, spans) for number, (entry, spans) in enumerate(entries)]
+        digests: list[list[int]] = [[] for _ in jobs]
+        for number, read in self._read(source, jobs).items():
+            if not isinstance(read, DataError):
+                digests[number] = [digest for _, digest in read.digests]
+        return digests
 
     def both_metadata(self, entry: Entry, clip: StoredClip) -> tuple[dict[str, Any], dict[str, Any]]:
         """The entry's and the clip's, in one form."""
@@ -219,7 +222,7 @@ class Matcher:
                 by_span.setdefault(clip.span, {}).setdefault(clip.digest, deque()).append(clip)
         return self._by_meta[key].get(_meta_digest(conform(meta, columns), columns), {})
 
-    def _read(self, source: Source, jobs: list[_Job]) -> dict[int, _Read | DataError]:
+    def _read(self, source: Source, jobs: list[_Comparison]) -> dict[int, _Read | DataError]:
         digests: dict[int, _Read | DataError] = {}
         fork = getattr(source, "fork_safe", True)
         read_jobs = partial(_read_jobs, source, self._shrinking)

@@ -40,7 +40,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardPlan:
     manifest: Manifest  # the next revision, as yet without the tasks' shards
     tasks: list[Task]
 
@@ -51,7 +51,7 @@ def default_workers(entries: Sequence[Entry]) -> int:
     return max(1, min(usable_cores(), 32, usable_memory() // 2 // needed))
 
 
-def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: StoredClips) -> Plan:
+def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: StoredClips) -> ShardPlan:
     """`manifest` and `stored` say what the dataset already has. Each entry's links become row numbers."""
     tables: dict[str, list[Entry]] = {name: [] for name in manifest.tables}
     for entry in entries:
@@ -69,14 +69,14 @@ def make_plan(manifest: Manifest, entries: Sequence[Entry], stored: StoredClips)
         span = None if is_shared else manifest.options["span"]
         columns = infos[name].columns
         numbers = count(len(infos[name].shards))
-        for run in _pack(members, manifest.options["shard_size"]):
+        for run in _fill_shards(members, manifest.options["shard_size"]):
             shards = {}
             for shard in run:
                 shards[shard_path(name, next(numbers))] = [(stems.claim(prefix + entry.id), entry) for entry in shard]
             digest = _digest(shards, _DIGEST_VERSION, manifest.layout, manifest.options, columns)
             state = types[family(name)].state()
             tasks.append(Task(table=name, columns=columns, types=state, span=span, shards=shards, digest=digest))
-    return Plan(replace(manifest, tables=infos), tasks)
+    return ShardPlan(replace(manifest, tables=infos), tasks)
 
 
 def _number_links(tables: dict[str, list[Entry]], stored: StoredClips) -> None:
@@ -118,7 +118,7 @@ def _describe_tables(
     return infos
 
 
-def _pack(entries: list[Entry], limit: int) -> Iterator[list[list[Entry]]]:
+def _fill_shards(entries: list[Entry], limit: int) -> Iterator[list[list[Entry]]]:
     """Runs of shards. A run ends only where a shard and a group of entries end together."""
     run: list[list[Entry]] = []
     size = 0

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from wds_tools.converting.conversion import Conversion, Settings
+from wds_tools.converting.conversion import Conversion, ConversionSettings
 from wds_tools.dataset.opened import Dataset, no_dataset, open_dataset
 from wds_tools.format.manifest import CUSTOM
 from wds_tools.format.shrinking import CastOption, Shrinking
@@ -116,7 +116,7 @@ def convert(
         layout_options: Those of the layout, which docs/layouts.md lists. A Dataset has `time_axis`, and `id` for the
             key that holds an item's id; without that, the id is the item's number.
     """
-    settings = Settings(
+    settings = ConversionSettings(
         shard_size=None if shard_size is None else parse_size(shard_size),
         span=span,
         shrinking=Shrinking.given(shrink, cast),

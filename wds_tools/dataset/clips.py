@@ -7,12 +7,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from wds_tools.dataset.extents import clip_extents, holders_of, runs_of_neighbours
+from wds_tools.dataset.extents import clip_extents, runs_of_neighbours, tensor_tables_of
+from wds_tools.dataset.opened import Dataset
+from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.index import ABSENT, AUDIO, Sample, Stored
@@ -20,10 +22,6 @@ from wds_tools.format.metadata import Columns, canonical, restore
 from wds_tools.format.tensors import RawTensor, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json, time_to_text
 from wds_tools.storage import Store
-
-if TYPE_CHECKING:
-    from wds_tools.dataset.opened import Dataset
-    from wds_tools.dataset.table import Table
 
 # For each span: where it stops, and the type and checksum of each tensor.
 _Spans = list[tuple[int, dict[str, tuple[str, int]]]]
@@ -134,14 +132,14 @@ def read_written_clip(store: Store, path: str, samples: Sequence[Sample]) -> Cli
 class ClipReader:
     """Reads clips as a table has them, with any added tensors. Members of adopted tars are left out."""
 
-    def __init__(self, dataset: "Dataset", table: "Table") -> None:
+    def __init__(self, dataset: Dataset, table: Table) -> None:
         self._dataset = dataset
         self._table = table
 
     def read_quickly(self, rows: Sequence[int]) -> Iterator[Clip | None]:
         """The clips that are small neighbours, which are read together. None stands for one that needs `read`."""
         table = self._table
-        if len(rows) < 2 or not table.has_whole_clips or len(holders_of(table)) > 1:
+        if len(rows) < 2 or not table.has_whole_clips or len(tensor_tables_of(table)) > 1:
             yield from [None] * len(rows)
             return
         for run in runs_of_neighbours(table, np.array(rows)):
@@ -181,9 +179,9 @@ class ClipReader:
         table = self._table
         stored = {}
         for name in table.tensors:
-            holder = table.holder(name)
-            store, path = self._dataset.locate(holder.shard_of(row).path)
-            stored[name] = _StoredSpans(store, path, holder.spans(name, row))
+            tensor_table = table.table_storing(name)
+            store, path = self._dataset.locate(tensor_table.shard_of(row).path)
+            stored[name] = _StoredSpans(store, path, tensor_table.spans(name, row))
         (key,) = table.keys([row])
         first_span = int(table.stop[table.first[row]])
         return _read_clip(key, stored, list(table.time(row).values()), first_span)

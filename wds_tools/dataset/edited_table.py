@@ -15,7 +15,7 @@ from wds_tools.format.timing import TimeAxis, time_to_text
 class EditedTable(Table):
     """`added_columns` load their values, one for each sample, when they are first needed.
 
-    An added tensor has spans and shards of its own, so it lies in a table of its own, a holder, with the same rows.
+    An added tensor has spans and shards of its own, so it lies in a table of its own, with the same rows.
     """
 
     def __init__(
@@ -24,34 +24,34 @@ class EditedTable(Table):
         info: TableInfo,
         index: Any,
         added_columns: Mapping[str, Callable[[], Any]],
-        holders: Mapping[str, Table],
+        tensor_tables: Mapping[str, Table],
     ) -> None:
         super().__init__(name, info, index)
         self._added_columns = {f"meta:{column}": load for column, load in added_columns.items()}
-        self._holders = holders
-        self.tensors = list(dict.fromkeys([*self.tensors, *holders]))
+        self._tensor_tables = tensor_tables
+        self.tensors = list(dict.fromkeys([*self.tensors, *tensor_tables]))
 
     def array(self, column: str) -> Any:
         if column.startswith("meta:") and column not in self._arrays and column in self._added_columns:
             self._arrays[column] = self._added_columns[column]()
         return super().array(column)
 
-    def holder(self, tensor: str) -> Table:
-        return self._holders.get(tensor, self)
+    def table_storing(self, tensor: str) -> Table:
+        return self._tensor_tables.get(tensor, self)
 
     @cached_property
     def times(self) -> Coded:
         """Each sample's time axes, for exactly the tensors that its clip has now."""
         written = Coded(self.array("time"), parse_times)
-        own = [name for name in self.tensors if name not in self._holders]
+        own = [name for name in self.tensors if name not in self._tensor_tables]
         axes = [{name: axis for name, axis in time.items() if name in own} for time in written.values()]
         mains = [next(iter(time), "") for time in written.values()]
         codes = written.codes
-        for tensor, holder in self._holders.items():
-            theirs = [time.get(tensor) for time in holder.times.values()]
+        for tensor, tensor_table in self._tensor_tables.items():
+            theirs = [time.get(tensor) for time in tensor_table.times.values()]
             if not any(theirs):
                 continue
-            their_codes = holder.times.codes[holder.first[:-1]].repeat(np.diff(self.first))
+            their_codes = tensor_table.times.codes[tensor_table.first[:-1]].repeat(np.diff(self.first))
             pairs, codes = np.unique(codes.astype(np.int64) * len(theirs) + their_codes, return_inverse=True)
             combined = [divmod(pair, len(theirs)) for pair in pairs.tolist()]
             axes = [_with(axes[ours], theirs[other]) for ours, other in combined]

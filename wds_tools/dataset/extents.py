@@ -22,21 +22,21 @@ class Extents(NamedTuple):
     stop: np.ndarray
 
 
-def holders_of(table: Table) -> list[Table]:
+def tensor_tables_of(table: Table) -> list[Table]:
     """The table itself, and one more for each tensor that an edit added."""
-    return list(dict.fromkeys([table, *map(table.holder, table.tensors)]))
+    return list(dict.fromkeys([table, *map(table.table_storing, table.tensors)]))
 
 
-def clip_extents(holder: Table, rows: np.ndarray) -> Extents:
-    first_samples = holder.first[rows]
-    last_samples = holder.first[rows + 1] - 1
-    start = holder.sample_offsets[first_samples]
+def clip_extents(tensor_table: Table, rows: np.ndarray) -> Extents:
+    first_samples = tensor_table.first[rows]
+    last_samples = tensor_table.first[rows + 1] - 1
+    start = tensor_table.sample_offsets[first_samples]
     stop = start
-    for name in holder.tensors:
-        if holder.holder(name) is holder:
-            stored = holder.stored(name)
+    for name in tensor_table.tensors:
+        if tensor_table.table_storing(name) is tensor_table:
+            stored = tensor_table.stored(name)
             stop = np.maximum(stop, stored.offset[last_samples] + stored.size[last_samples])
-    return Extents(holder.shard[first_samples].astype(np.int64), start, stop)
+    return Extents(tensor_table.shard[first_samples].astype(np.int64), start, stop)
 
 
 def _member_size(types: dict[str, TensorType]) -> int:
@@ -44,12 +44,16 @@ def _member_size(types: dict[str, TensorType]) -> int:
     return size + -size % BLOCK
 
 
-def bytes_saved_before(holder: Table) -> np.ndarray | None:
+def bytes_saved_before(tensor_table: Table) -> np.ndarray | None:
     """What shrinking has saved in the samples before each one, and then in all. None if it has saved nothing."""
-    columns = {name: holder.stored(name).types for name in holder.tensors if holder.holder(name) is holder}
+    columns = {
+        name: tensor_table.stored(name).types
+        for name in tensor_table.tensors
+        if tensor_table.table_storing(name) is tensor_table
+    }
     if not any(SHRUNK_MARK in types.text(code) for types in columns.values() for code in range(types.count)):
         return None
-    kinds = np.zeros(len(holder.start), np.int64)
+    kinds = np.zeros(len(tensor_table.start), np.int64)
     for types in columns.values():
         _, models, kinds = np.unique(kinds * types.count + types.codes, return_index=True, return_inverse=True)
     saved = []
@@ -73,7 +77,7 @@ def small_samples_advice(table: Table) -> str | None:
     if len(table) < _MANY_CLIPS:
         return None
     some_rows = np.linspace(0, len(table) - 1, _MANY_CLIPS).astype(np.int64)
-    extents = [clip_extents(holder, some_rows) for holder in holders_of(table)]
+    extents = [clip_extents(tensor_table, some_rows) for tensor_table in tensor_tables_of(table)]
     clip_bytes = sum((each.stop - each.start).mean() for each in extents)
     if clip_bytes > _SMALL_CLIP_BYTES:
         return None

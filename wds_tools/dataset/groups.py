@@ -12,7 +12,7 @@ from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import CLIP_COLUMNS, Table
 from wds_tools.format.edits import BY_CLIP_PATH
 from wds_tools.format.metadata import Columns, ColumnTypes, arrow_type, conform
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 
 _VIDEO_IN_CLIP_PATH = r"^(?:.*/)?[^/]*?__([^/]*?)(?:__[^/]*)?$"  # the second of the name's parts
 
@@ -21,7 +21,7 @@ def stored_column(columns: Columns, grouping: str) -> str | None:
     """The metadata column among `columns` that gives a clip its group."""
     if grouping == BY_CLIP_PATH:
         return "clip_path" if "clip_path" in columns else None
-    return beside(CLIP_COLUMNS, {name: name for name in columns}).get(grouping)
+    return renamed_apart(CLIP_COLUMNS, {name: name for name in columns}).get(grouping)
 
 
 def has_grouping(table: Table, grouping: str) -> bool:
@@ -68,7 +68,7 @@ def labels_of_clips(draft: Draft, grouping: str) -> Any:
     return pa.concat_arrays([group_labels(split.table, grouping).take(split.rows) for split in draft.splits])
 
 
-class Groups(NamedTuple):
+class SplitGroups(NamedTuple):
     """Arrays of the labels of groups that are wholly held out, of the split of each, and of those wholly in train."""
 
     held_out: Any
@@ -76,7 +76,7 @@ class Groups(NamedTuple):
     in_train: Any
 
     @classmethod
-    def of(cls, labels: Any, splits: Any) -> "Groups":
+    def of(cls, labels: Any, splits: Any) -> "SplitGroups":
         """Of clips with these labels, in these splits. A group that has clips on both sides is neither."""
         is_train = pc.equal(splits, "train")
         trained = labels.filter(is_train).drop_null().unique()
@@ -90,14 +90,14 @@ class Groups(NamedTuple):
         return self.splits.take(pc.index_in(labels, value_set=self.held_out))
 
 
-def _groups_among(dataset: Dataset, grouping: str, written_until: int) -> Groups:
+def _groups_among(dataset: Dataset, grouping: str, written_until: int) -> SplitGroups:
     """Going by the clips of revisions up to `written_until`."""
     draft = Draft(dataset)
     is_early = np.concatenate([split.table.revisions()[split.rows] <= written_until for split in draft.splits])
-    return Groups.of(labels_of_clips(draft, grouping).filter(is_early), draft.splits_of_clips().filter(is_early))
+    return SplitGroups.of(labels_of_clips(draft, grouping).filter(is_early), draft.splits_of_clips().filter(is_early))
 
 
-def known_groups(dataset: Dataset, grouping: str, written_until: int) -> Groups:
+def known_groups(dataset: Dataset, grouping: str, written_until: int) -> SplitGroups:
     """Where the groups are now, and where a split once put those whose clips have lost their value or been dropped."""
     groups = _groups_among(dataset, grouping, written_until)
     manifest = dataset.manifest
@@ -108,7 +108,7 @@ def known_groups(dataset: Dataset, grouping: str, written_until: int) -> Groups:
             still_counts = pc.invert(pc.is_in(then.held_out, groups.in_train))
             held_out = pa.concat_arrays([groups.held_out, then.held_out.filter(still_counts)])
             splits = pa.concat_arrays([groups.splits, then.splits.filter(still_counts)])
-            groups = Groups(held_out, splits, groups.in_train)
+            groups = SplitGroups(held_out, splits, groups.in_train)
     return groups
 
 

@@ -1,25 +1,21 @@
 """A stored dataset: its manifest, its tables, and where its shards are."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from wds_tools.dataset.edit_files import EditFile
-from wds_tools.dataset.index_cache import MAPPED_FROM_SAMPLES, load_index
+from wds_tools.dataset.index_cache import MAPPED_FROM_SAMPLES
+from wds_tools.dataset.stored import StoredRevision
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.views import SplitView, numbered_view
 from wds_tools.errors import BeingReplacedError, DataError, MissingFileError, StoreError
-from wds_tools.format.edits import Edit
 from wds_tools.format.files import CARD, MANIFEST, SHARED
 from wds_tools.format.manifest import ADOPTED, MAX_MANIFEST_BYTES, Manifest
 from wds_tools.format.manifest_parsing import parse_manifest
-from wds_tools.processes import PerProcess
 from wds_tools.storage import Files, Location, StorageOptions, Store, open_store, scheme_of
-
-T = TypeVar("T")
 
 
 def read_manifest(store: Store) -> Manifest | None:
@@ -36,8 +32,8 @@ def read_manifest(store: Store) -> Manifest | None:
         return read()  # its size and its bytes are read apart, and a commit may have come between
 
 
-class Dataset:
-    """One revision of a dataset. Indexes are loaded when first used, and again after unpickling."""
+class Dataset(StoredRevision):
+    """One revision of a dataset, with its edits applied."""
 
     def __init__(
         self,
@@ -48,17 +44,9 @@ class Dataset:
         *,
         is_draft: bool = False,
     ) -> None:
-        self.store = store
-        self.manifest = manifest
-        self.is_draft = is_draft
+        super().__init__(store, manifest, cache_dir, is_draft=is_draft)
         self._storage_options = storage_options
-        self.cache_dir = cache_dir
         self._elsewhere = Files(storage_options)
-        self._loaded: dict[tuple[str, str], Any] = {}
-        self._loading: PerProcess[dict[tuple[str, str], threading.Lock]] = PerProcess(dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loaded": {}}
 
     @property
     def layout(self) -> str:
@@ -117,24 +105,6 @@ class Dataset:
         if not shared and self.manifest.edits:
             return SplitView(self, name).table()
         return self.written_table(name)
-
-    def written_table(self, name: str) -> Table:
-        """One of the manifest's tables, as its tars have it."""
-        info = self.manifest.tables[name]
-        return self._once(
-            ("written", name), lambda: Table(name, info, load_index(self.store, name, info, self.cache_dir))
-        )
-
-    def edit_file(self, edit: Edit) -> EditFile:
-        file = edit.file
-        assert file is not None
-        return self._once(("edit", file.path), lambda: EditFile.load(self.store, file))
-
-    def _once(self, key: tuple[str, str], load: Callable[[], T]) -> T:
-        with self._loading.get().setdefault(key, threading.Lock()):
-            if key not in self._loaded:
-                self._loaded[key] = load()
-        return self._loaded[key]
 
     def draft(self, manifest: Manifest, files: Mapping[str, bytes], tables: Mapping[str, Table]) -> "Dataset":
         """This dataset as it will be under `manifest`, whose new edit `files` and `tables` are not stored yet."""
@@ -214,7 +184,14 @@ def open_dataset(
     storage_options: StorageOptions = None,
     cache_dir: Location | None = None,
 ) -> Dataset:
-    """Open the dataset in a folder or at a URL, at its newest revision unless `revision` says otherwise."""
+    """Open a dataset to look at it. It has `layout`, `revision`, `fingerprint`, `splits` and `clips(split)`.
+
+    Args:
+        location: Its folder or URL.
+        revision: By default, the newest.
+        storage_options: Settings for the store, as docs/storage.md lists them.
+        cache_dir: Where a large index is kept once it is decoded, in place of ~/.cache/wds-tools.
+    """
     store = open_store(location, storage_options)
     manifest = read_manifest(store)
     if manifest is None:

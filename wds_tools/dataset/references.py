@@ -32,8 +32,8 @@ def rows_referred_to(clips: Table, rows: np.ndarray, shared: Table) -> np.ndarra
     found = [np.zeros(0, np.int64)]
     for column, target in clips.info.references.items():
         if target == shared.name:
-            numbers, holders = references(clips, column)
-            found.append(numbers[np.isin(holders, rows) & (numbers >= 0) & (numbers < len(shared))])
+            numbers, users = references(clips, column)
+            found.append(numbers[np.isin(users, rows) & (numbers >= 0) & (numbers < len(shared))])
     return np.concatenate(found)
 
 

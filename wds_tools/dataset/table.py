@@ -16,7 +16,7 @@ from wds_tools.format.index import ABSENT, Sample, Stored, samples_from_arrow, t
 from wds_tools.format.manifest import TableInfo
 from wds_tools.format.tensors import SHRUNK_MARK, TensorType, parse_type
 from wds_tools.format.timing import TimeAxis, time_from_json
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 
 T = TypeVar("T", bound=Hashable)
 Rows = Sequence[int] | np.ndarray
@@ -160,7 +160,7 @@ class Table:
         """One stored tensor, for an error."""
         return f"{tensor} of key {self.array('key')[sample]} in {self.info.shards[self.shard[sample]].path}"
 
-    def holder(self, tensor: str) -> "Table":
+    def table_storing(self, tensor: str) -> "Table":
         """The table whose samples hold a tensor. It has the same rows, and is this one unless an edit added that."""
         return self
 
@@ -192,7 +192,7 @@ class Table:
         return self.info.shards[self.shard[self.first[row]]]
 
     def spans(self, tensor: str, row: int) -> list[Stored]:
-        """A tensor's place in each sample of one clip. Ask its holder."""
+        """A tensor's place in each sample of one clip. Ask the table that stores it."""
         stored = self.stored(tensor)
         spans = []
         for sample in range(self.first.item(row), self.first.item(row + 1)):
@@ -202,19 +202,19 @@ class Table:
 
     def stores(self, tensor: str, rows: Rows) -> np.ndarray:
         """`has`, as an array that is false also where the tensor is only declared."""
-        holder = self.holder(tensor)
-        if tensor not in holder.tensors:
+        tensor_table = self.table_storing(tensor)
+        if tensor not in tensor_table.tensors:
             return np.zeros(len(rows), bool)
-        types = holder.stored(tensor).types
+        types = tensor_table.stored(tensor).types
         is_real = np.array([types.text(code) not in ("", ABSENT) for code in range(types.count)])
-        return is_real[types.codes[holder.first[rows]]]
+        return is_real[types.codes[tensor_table.first[rows]]]
 
     def stored(self, tensor: str) -> StoredTensors:
-        """By sample of the tensor's holder."""
+        """By sample of the table that stores the tensor."""
         if tensor not in self._stored:
             if tensor not in self.tensors:
                 raise ValueError(f"{self.name} has no tensor {tensor!r}, only: {', '.join(self.tensors)}.")
-            self._stored[tensor] = StoredTensors(self.holder(tensor), tensor)
+            self._stored[tensor] = StoredTensors(self.table_storing(tensor), tensor)
         return self._stored[tensor]
 
     @cached_property
@@ -226,7 +226,7 @@ class Table:
         """Which of these clips have encoded bytes under that name."""
         types = self.stored(tensor).types
         codes = [code for code in range(types.count) if types.text(code) not in ("", ABSENT) and not types.value(code)]
-        return np.isin(types.codes[self.holder(tensor).first[rows]], codes)
+        return np.isin(types.codes[self.table_storing(tensor).first[rows]], codes)
 
     def steps(self, rows: Rows) -> np.ndarray:
         """How many steps each clip's main tensor has; 1 without a time axis."""
@@ -248,14 +248,14 @@ class Table:
 
     def over_types(self, tensor: str, function: Callable[[TensorType | None], int], rows: Rows) -> np.ndarray:
         """`function` of the tensor's type in each clip's first sample; of None where it has no such tensor."""
-        return self.stored(tensor).original_types.each(function, self.holder(tensor).first[rows])
+        return self.stored(tensor).original_types.each(function, self.table_storing(tensor).first[rows])
 
     def has(self, tensor: str, rows: Rows) -> list[bool | None]:
         """True where a clip has the tensor, False where its source only declared it, and None otherwise."""
         types = self.stored(tensor).types
         if types.count == 1 and types.text(0) not in ("", ABSENT):
             return [True] * len(rows)
-        codes = types.codes[self.holder(tensor).first[rows]].tolist()
+        codes = types.codes[self.table_storing(tensor).first[rows]].tolist()
         answers = {code: types.text(code) != ABSENT if types.text(code) else None for code in set(codes)}
         return list(map(answers.__getitem__, codes))
 
@@ -272,7 +272,8 @@ class Table:
 
         def stored_length(tensor_type: TensorType | None) -> int:
             shape = tensor_type.shape if tensor_type else ()
-            return shape[axis or 0] if (axis or 0) < len(shape) else 0
+            own_axis = axis or 0
+            return shape[own_axis] if own_axis < len(shape) else 0
 
         def is_time_axis(time: dict[str, TimeAxis]) -> bool:
             return tensor in time and axis in (None, time[tensor].axis)
@@ -311,7 +312,9 @@ class Table:
     def values(self, name: str, rows: Rows) -> list[Any]:
         """One metadata column, as Python values."""
         values = self._values(self._meta_column(name), rows)
-        return [each and json.loads(each) for each in values] if self.info.columns[name] == "json" else values
+        if self.info.columns[name] != "json":
+            return values
+        return [text and json.loads(text) for text in values]
 
     def has_nulls(self, name: str) -> bool:
         """Whether any clip lacks a value in this metadata column."""
@@ -334,7 +337,7 @@ class Table:
 
     def metadata_names(self) -> dict[str, str]:
         """What `clips` calls each metadata column. One that is named like a column of its own gains an underscore."""
-        shown = beside(CLIP_COLUMNS, {name: name for name in self.info.columns})
+        shown = renamed_apart(CLIP_COLUMNS, {name: name for name in self.info.columns})
         return {name: shown_name for shown_name, name in shown.items()}
 
     def clip_column(self, name: str) -> Any:

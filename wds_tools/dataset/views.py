@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from wds_tools.dataset.edit_files import take_or_null
 from wds_tools.dataset.edited_table import EditedTable
 from wds_tools.dataset.index_cache import cached_columns
 from wds_tools.dataset.picks import NOTHING, Picks
+from wds_tools.dataset.stored import StoredRevision
 from wds_tools.dataset.table import WRITTEN_ROW, WRITTEN_SPLIT, Table
 from wds_tools.errors import DataError
 from wds_tools.format.edits import Edit
@@ -21,18 +22,15 @@ from wds_tools.format.index import SAMPLE_COLUMNS
 from wds_tools.format.manifest import TableInfo
 from wds_tools.format.metadata import Columns, Type, arrow_type, as_type, common_type
 
-if TYPE_CHECKING:
-    from wds_tools.dataset.opened import Dataset
-
 _MAX_GAPS_A_ROW = 1 << 16  # more than there are ranks
 
 
-def is_undone(dataset: "Dataset", written: Table) -> np.ndarray:
+def is_undone(dataset: StoredRevision, written: Table) -> np.ndarray:
     """For each row, whether a revert took back the revision that wrote it."""
     return np.isin(written.revisions(), list(dataset.manifest.overlay.undone))
 
 
-def splits_now(dataset: "Dataset", written_split: str) -> Any:
+def splits_now(dataset: StoredRevision, written_split: str) -> Any:
     """For each row of a written split, the split that it is in now. Null if it was dropped or undone."""
     written = dataset.written_table(written_split)
     placement = dataset.manifest.overlay.placement
@@ -64,7 +62,7 @@ def shared_row_numbers(written: Table) -> np.ndarray:
     return numbers
 
 
-def numbered_view(dataset: "Dataset", name: str) -> Table:
+def numbered_view(dataset: StoredRevision, name: str) -> Table:
     """A shared table whose rows stand at their numbers, with a blank at each number that no rank gave out."""
     info = dataset.manifest.tables[name]
 
@@ -84,7 +82,7 @@ def _plain_columns(info: TableInfo) -> list[str]:
     return [*SAMPLE_COLUMNS, *(f"meta:{name}" for name in info.columns)]
 
 
-def _has_appended_values(dataset: "Dataset", name: str, edit: Edit) -> bool:
+def _has_appended_values(dataset: StoredRevision, name: str, edit: Edit) -> bool:
     """Whether clips that were appended after an edit added this column have values of their own in it."""
     manifest = dataset.manifest
     is_in_tars = name in manifest.tables[manifest.written_splits[0]].columns
@@ -100,7 +98,7 @@ def _has_appended_values(dataset: "Dataset", name: str, edit: Edit) -> bool:
 class SplitView:
     """Builds one split. With `is_placed` false it keeps every row of the written split, dropped and moved ones too."""
 
-    def __init__(self, dataset: "Dataset", split: str, *, is_placed: bool = True) -> None:
+    def __init__(self, dataset: StoredRevision, split: str, *, is_placed: bool = True) -> None:
         self._dataset = dataset
         self._split = split
         self._has_fetched = False
@@ -133,7 +131,7 @@ class SplitView:
             replace(self._info, columns=columns, references=references),
             index.select([column for column in index.column_names if not self._is_hidden(column)]),
             {name: partial(self._added_column, placed, name, columns[name]) for name in overlay.columns},
-            {name: self._holder(placed, name, edits) for name, edits in overlay.tensors.items()},
+            {name: self._tensor_table(placed, name, edits) for name, edits in overlay.tensors.items()},
         )
 
     def _visible_columns(self) -> Columns:
@@ -220,7 +218,7 @@ class SplitView:
 
         return self._cached(f"column {name}", (edit.file, kind), columns).column(0).chunk(0)
 
-    def _holder(self, placed: Table, tensor: str, edits: list[Edit]) -> Table:
+    def _tensor_table(self, placed: Table, tensor: str, edits: list[Edit]) -> Table:
         infos = [self._dataset.manifest.tables[edit.table] for edit in edits]
         is_also_stored = tensor in placed.tensors
         is_replaced = tensor in self._overlay.hidden_tensors

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.draft import Draft
-from wds_tools.dataset.groups import Groups, count_moved, labels_of_clips, moves_out_of_train, stored_column
+from wds_tools.dataset.groups import SplitGroups, count_moved, labels_of_clips, moves_out_of_train, stored_column
 from wds_tools.dataset.table import CLIP_COLUMNS
 from wds_tools.editing.path_keys import rows_by_path
 from wds_tools.editing.user_tables import UserTable, comparable_keys
@@ -114,7 +114,7 @@ def _keep_groups_whole(draft: Draft, grouping: str, splits: Any) -> None:
     """New values may put train clips into a group with clips that were held out, whose `splits` these are."""
     labels = labels_of_clips(draft, grouping)
     was_held_out = splits.is_valid()
-    groups = Groups.of(labels.filter(was_held_out), splits.filter(was_held_out))
+    groups = SplitGroups.of(labels.filter(was_held_out), splits.filter(was_held_out))
     if moves := moves_out_of_train(draft, groups.splits_for(labels)):
         draft.place(f"Held out {counted(count_moved(moves), 'clip')} whose new {grouping} is held out.", moves)
 

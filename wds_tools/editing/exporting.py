@@ -26,7 +26,7 @@ from wds_tools.format.keys import Stems, stem_of
 from wds_tools.format.manifest import ADOPTED, DEFAULT_SHARD_SIZE
 from wds_tools.format.shard_writer import BLOCK, MAX_MEMBER_BYTES, SAMPLE_OVERHEAD, member_header
 from wds_tools.format.tensors import RawTensor
-from wds_tools.names import beside
+from wds_tools.names import renamed_apart
 from wds_tools.processes import default_workers, map_processes, map_threads, progress_bar
 from wds_tools.sources.datasets import check_adopted
 from wds_tools.storage import Location, StorageOptions, Store, open_store
@@ -85,9 +85,10 @@ def export(
 
     tasks = [task for table in tables for task in _tasks(source, table, to)]
     write = partial(_write_files if to == "files" else _write_tar, source, store, resumes)
-    workers = 1 if store.one_process_only or store.gathers_writes else workers or default_workers()
+    if store.one_process_only or store.gathers_writes:
+        workers = 1
     with progress_bar("export", sum(map(len, tables)), progress, " clips") as bar:
-        for task, _ in map_processes(write, tasks, workers):
+        for task, _ in map_processes(write, tasks, workers or default_workers()):
             bar.update(len(task.rows))
     store.write(MARKER, json.dumps(note | {"is_finished": True}).encode())
     store.flush()
@@ -179,8 +180,8 @@ def _members(dataset: Dataset, table: Table, row: int) -> list[tuple[str, list[A
         shared = dataset.table(name)
         for prefix, number in _joined_rows(column, meta.pop(column)):
             joined = _tensors_of(restored(ClipReader(dataset, shared).read(number)))
-            tensors |= beside(tensors, _with_prefix(prefix, joined))
-            meta |= beside(meta, _with_prefix(prefix, shared.meta([number])[0]))
+            tensors |= renamed_apart(tensors, _with_prefix(prefix, joined))
+            meta |= renamed_apart(meta, _with_prefix(prefix, shared.meta([number])[0]))
     clip_id = str(row) if family(table.name) else table.ids([row])[0]
     return list(members_of(clip_id, replace(clip, tensors=tensors), meta))
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wds_tools.dataset.draft import Draft
-from wds_tools.dataset.extents import holders_of
+from wds_tools.dataset.extents import tensor_tables_of
 from wds_tools.dataset.references import references
 from wds_tools.dataset.table import Table
 from wds_tools.editing.user_tables import UserTable, comparable_keys
@@ -53,7 +53,7 @@ def _choose_by_keys(draft: Draft, keys: Any, chosen: dict[str, np.ndarray]) -> A
 
     dataset = draft.dataset
     for split in draft.splits:
-        rows = list(map(rows_with_keys, holders_of(split.table)))
+        rows = list(map(rows_with_keys, tensor_tables_of(split.table)))
         for column, shared in split.table.info.references.items():
             if dataset.has_table(shared):
                 numbers, users = references(split.table, column)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from wds_tools.dataset.draft import Draft
-from wds_tools.dataset.groups import Groups, group_values, has_grouping, labels_of_clips
+from wds_tools.dataset.groups import SplitGroups, group_values, has_grouping, labels_of_clips
 from wds_tools.dataset.where import select_clips, show_where
 from wds_tools.editing.columns import joining_column
 from wds_tools.editing.listed import listed_rows
@@ -138,7 +138,7 @@ def _groups_of_clips(draft: Draft, grouping: str) -> Any:
 
 def _count_astride(draft: Draft, grouping: str) -> int:
     labels = labels_of_clips(draft, grouping)
-    groups = Groups.of(labels, draft.splits_of_clips())
+    groups = SplitGroups.of(labels, draft.splits_of_clips())
     return len(labels.drop_null().unique()) - len(groups.held_out.unique()) - len(groups.in_train)
 
 

@@ -59,7 +59,9 @@ class _Clips:
         for split in self.splits:
             sums = np.zeros(len(split.table), np.uint64)
             if tensor in split.table.tensors:
-                sums = np.add.reduceat(split.table.stored(tensor).checksum, split.table.holder(tensor).first[:-1])
+                sums = np.add.reduceat(
+                    split.table.stored(tensor).checksum, split.table.table_storing(tensor).first[:-1]
+                )
             parts.append(sums[split.rows])
         return np.concatenate(parts)
 

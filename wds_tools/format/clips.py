@@ -22,11 +22,14 @@ MAX_EMPTY_STEPS = 1 << 16
 class Clip:
     """What a source reads for one entry.
 
-    `tensors` are torch tensors or NumPy arrays; None marks one that the layout declares but this clip lacks.
-    `time` begins with the main tensor. `span` is the steps to a sample; by default about 1 MiB of them.
-    `audio` is an extension and encoded bytes, stored as they are.
-    `meta` is metadata that only reading reveals. It is added to the entry's.
-    `id` is one that only reading reveals. It replaces the entry's, which still begins the keys of its samples.
+    Args:
+        tensors: torch tensors or NumPy arrays. None marks one that the layout declares but this clip lacks.
+        time: The time axes, with that of the main tensor first.
+        span: How many steps a sample holds. By default, about 1 MiB of them.
+        audio: An extension and encoded bytes, which are stored as they are.
+        meta: Metadata that only reading reveals, which is added to the entry's. If clips differ in its columns or
+            types, some shards are written twice.
+        id: An id that only reading reveals. It replaces the entry's, which still begins the keys of its samples.
     """
 
     tensors: Mapping[str, Any] = field(default_factory=dict)

@@ -82,7 +82,8 @@ class IndexRows:
         values: list[Sequence[Any]] = list(zip(*self.samples, strict=True)) or [()] * len(SAMPLE_COLUMNS)
         for places in map(self.tensors.__getitem__, names):
             values += list(zip(*self._for_every_sample(places), strict=True))[1:]
-        values += [[None if meta is None else meta[name] for meta in self.metas] for name in columns]
+        for name in columns:
+            values.append([None if meta is None else meta[name] for meta in self.metas])
         return pa.table([pa.array(each, kind) for each, kind in zip(values, schema.types, strict=True)], schema=schema)
 
     def _names(self) -> list[str]:

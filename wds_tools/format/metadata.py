@@ -28,7 +28,7 @@ Columns = dict[str, Type]
 
 class _Scalar(NamedTuple):
     arrow: Any
-    spell: Callable[[Any], Any]
+    to_json: Callable[[Any], Any]
     parse: Callable[[Any], Any]
 
 
@@ -286,7 +286,7 @@ def _conformed_leaf(value: Any, kind: str, _: object) -> Any:
         return value
     if kind == "float":
         return float(value)
-    return json.dumps(value, default=lambda odd: _SCALARS[_type_of(odd)].spell(odd), ensure_ascii=False)
+    return json.dumps(value, default=lambda odd: _SCALARS[_type_of(odd)].to_json(odd), ensure_ascii=False)
 
 
 def conform(meta: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
@@ -298,11 +298,11 @@ def conform(meta: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     return conformed
 
 
-def is_spelled_as_it_is(kind: Type) -> bool:
+def is_plain_json(kind: Type) -> bool:
     """Whether `to_json` changes nothing in such a value, unless that has a NaN or an infinity."""
     if isinstance(kind, str):
-        return _SCALARS[kind].spell is _same
-    return all(map(is_spelled_as_it_is, kind.values() if isinstance(kind, dict) else kind))
+        return _SCALARS[kind].to_json is _same
+    return all(map(is_plain_json, kind.values() if isinstance(kind, dict) else kind))
 
 
 def restore(meta: dict[str, Any], columns: Columns) -> dict[str, Any]:
@@ -318,7 +318,7 @@ def to_json(meta: Mapping[str, Any], columns: Columns) -> tuple[dict[str, Any], 
         if kind == "float" and value is not None and not math.isfinite(value):
             nonfinite.append([list(path), str(value)])
             return None
-        return None if value is None else _SCALARS[kind].spell(value)
+        return None if value is None else _SCALARS[kind].to_json(value)
 
     return _rebuild(meta, columns, leaf, ()), nonfinite
 

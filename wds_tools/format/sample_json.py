@@ -8,7 +8,7 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from wds_tools.errors import DataError
-from wds_tools.format.metadata import Columns, is_spelled_as_it_is, to_json
+from wds_tools.format.metadata import Columns, is_plain_json, to_json
 from wds_tools.format.tensors import SHRUNK_MARK, ShrunkType, TensorType, parse_type
 from wds_tools.format.timing import time_from_json, time_to_text
 
@@ -21,7 +21,7 @@ class SampleJson:
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        self._needs_no_spelling = is_spelled_as_it_is(columns)
+        self._is_plain_json = is_plain_json(columns)
 
     def of_clip(self, clip: str, time: str, meta: Mapping[str, Any], absent: list[str]) -> tuple[bytes, bytes]:
         """What comes before and after the span, in which alone a clip's samples differ. `meta` has been conformed."""
@@ -36,7 +36,7 @@ class SampleJson:
     def _meta_text(self, meta: Mapping[str, Any]) -> tuple[str, list[list[Any]]]:
         if not self._columns:
             return "{}", []
-        if self._needs_no_spelling and list(meta) == list(self._columns):
+        if self._is_plain_json and list(meta) == list(self._columns):
             with suppress(ValueError):  # it has a NaN or an infinity
                 return _JSON.encode(meta), []
         spelled, nonfinite = to_json(meta, self._columns)

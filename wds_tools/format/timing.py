@@ -9,9 +9,14 @@ from wds_tools.errors import DataError
 
 
 class TimeAxis(NamedTuple):
-    """Main step t begins at index `max(0, (a·t + b) // c)` along `axis` of tensor `name`.
+    """Main step t begins at index `max(0, (a·t + b) // c)` of a tensor. For most, `TimeAxis("video", 1)` says all.
 
     Args:
+        name: The tensor's.
+        axis: Which of its axes is time.
+        a: With `c`, its items for each step.
+        b: The offset, which is -3 for frames beside latents that a causal encoder made of 4 frames each.
+        c: The divisor.
         surplus: How many more items the tensor has than that gives for the clip's end, or fewer if it is negative.
             Further items belong to the last step.
         rule: What followed the axis in `--time-axis`, such as `causal4:rate=16`, if a, b and c do not tell it.

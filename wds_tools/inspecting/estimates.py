@@ -28,22 +28,25 @@ def _some_samples(table: Table, tensor: str) -> list[int]:
 
 
 def _share_saved(dataset: Dataset, table: Table, tensor: str) -> float:
-    holder = table.holder(tensor)
+    tensor_table = table.table_storing(tensor)
     stored = table.stored(tensor)
 
     def sizes_of(sample: int) -> tuple[int, int]:
         tensor_type = stored.types.value(stored.types.codes.item(sample))
         if not tensor_type or not tensor_type.dtype.name.startswith(("float", "bfloat")):
             return 1, 1
-        store, path = dataset.locate(holder.info.shards[holder.shard[sample]].path)
+        store, path = dataset.locate(tensor_table.info.shards[tensor_table.shard[sample]].path)
         data = store.read_range(path, stored.offset.item(sample), stored.size.item(sample))
-        time = holder.times.value(holder.times.codes.item(sample)).get(tensor)
+        time = tensor_table.times.value(tensor_table.times.codes.item(sample)).get(tensor)
         given = RawTensor.from_buffer(data, tensor_type)
         clip = CheckedClip(Clip(tensors={tensor: given}, time=[TimeAxis(tensor, time.axis)] if time else []))
         return len(data), Shrinking(shrink=True).apply(clip).tensors[tensor].nbytes
 
     sizes = dataset.store.side_by_side(sizes_of, _some_samples(table, tensor))
-    return max(1 - sum(after for _, after in sizes) / sum(before for before, _ in sizes), 0) if sizes else 0
+    if not sizes:
+        return 0
+    before, after = map(sum, zip(*sizes, strict=True))
+    return max(1 - after / before, 0)
 
 
 def saved_by_shrinking(dataset: Dataset) -> int:

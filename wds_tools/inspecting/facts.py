@@ -45,18 +45,18 @@ def _clip_types(table: Table, name: str, *, with_lengths: bool = True) -> Counte
     """The types of whole clips, not of their spans."""
     rows = np.arange(len(table))
     types = table.stored(name).types
-    codes = types.codes[table.holder(name).first[:-1]]
+    codes = types.codes[table.table_storing(name).first[:-1]]
     axes = table.over_time(lambda time: time[name].axis if name in time else -1, rows)
     is_timed = axes >= 0
     lengths = table.lengths(name, rows) * is_timed if with_lengths else np.full(len(rows), ANY_LENGTH)
-    traits = np.stack([codes, axes, lengths], axis=1)
+    kinds = np.stack([codes, axes, lengths], axis=1)
     if is_timed.any():
-        _, firsts, counts = np.unique(traits, axis=0, return_index=True, return_counts=True)
+        _, firsts, counts = np.unique(kinds, axis=0, return_index=True, return_counts=True)
     else:  # the codes tell all, and sort far quicker
         _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
 
     found: Counter[Any] = Counter()
-    for (code, axis, length), count in zip(traits[firsts].tolist(), counts.tolist(), strict=True):
+    for (code, axis, length), count in zip(kinds[firsts].tolist(), counts.tolist(), strict=True):
         tensor_type = types.value(code)
         if tensor_type and axis >= 0:
             found[_with_length(tensor_type, axis, length)] += count

@@ -43,7 +43,7 @@ def _caption(dataset: Dataset, table: Table, row: int) -> str:
 
 
 def _picture(dataset: Dataset, table: Table, row: int) -> tuple[str, bytes]:
-    spans = (span for name in table.tensors for span in table.holder(name).spans(name, row))
+    spans = (span for name in table.tensors for span in table.table_storing(name).spans(name, row))
     if sum(span.size for span in spans) > _LARGEST_CLIP_BYTES:
         return "", b""
     clip = restored(ClipReader(dataset, table).read(row))

@@ -70,11 +70,11 @@ def _bars(heading: str, items: list[tuple[str, int]]) -> str:
     return f"<section><h3>{heading}</h3><div class=bars>{''.join(rows)}</div></section>"
 
 
-def _histogram(counts: Mapping[int, int], spell: Callable[[int], str]) -> list[tuple[str, int]]:
+def _histogram(counts: Mapping[int, int], show: Callable[[int], str]) -> list[tuple[str, int]]:
     if len(counts) <= _BARS:
-        return [(spell(value), counts[value]) for value in sorted(counts)]
+        return [(show(value), counts[value]) for value in sorted(counts)]
     totals, edges = np.histogram(list(counts), _BARS, weights=list(counts.values()))
-    labels = [f"{spell(int(low))} to {spell(int(high))}" for low, high in zip(edges, edges[1:], strict=False)]
+    labels = [f"{show(int(low))} to {show(int(high))}" for low, high in zip(edges, edges[1:], strict=False)]
     return list(zip(labels, map(int, totals), strict=True))
 
 

@@ -54,10 +54,10 @@ def _stored_sample_facts(table: Table, number: int) -> Facts:
     row = int(np.searchsorted(table.first, number, "right")) - 1
     (sample,) = table.samples(number, number + 1)
     for name in table.tensors:
-        holder = table.holder(name)
-        if holder is not table:
-            starts = holder.start[holder.first[row] : holder.first[row + 1]]
-            stored = holder.spans(name, row)[np.searchsorted(starts, sample.start, "right") - 1]
+        tensor_table = table.table_storing(name)
+        if tensor_table is not table:
+            starts = tensor_table.start[tensor_table.first[row] : tensor_table.first[row + 1]]
+            stored = tensor_table.spans(name, row)[np.searchsorted(starts, sample.start, "right") - 1]
             if stored.type:
                 sample.tensors[name] = stored
     meta = {name: table.column(name, [row])[0].as_py() for name in table.info.columns}
@@ -72,7 +72,7 @@ def _of_whole_clip(of_first_span: Facts, table: Table, first_sample: int) -> Fac
     (meta,) = table.meta([row])
     tensors = dict(of_first_span["tensors"])
     for name, axis in time.items():
-        spans = table.holder(name).spans(name, row)
+        spans = table.table_storing(name).spans(name, row)
         shape = list(tensors[name]["shape"])
         shape[axis.axis] = axis.length(steps)
         tensors[name] |= {"shape": shape, "size": sum(span.size for span in spans), "spans": len(spans)}

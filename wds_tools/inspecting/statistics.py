@@ -39,9 +39,10 @@ class Stats:
         return f"{self.count:,} values at each index\n{columns_text([('index', 'mean', 'std', 'min', 'max'), *rows])}"
 
     def to_json(self) -> dict[str, object]:
-        arrays = {name: getattr(self, name).tolist() for name in ("mean", "std", "min", "max")}
-        spelled = {name: [each if math.isfinite(each) else None for each in own] for name, own in arrays.items()}
-        return {"count": self.count, **spelled}
+        document: dict[str, object] = {"count": self.count}
+        for name in ("mean", "std", "min", "max"):
+            document[name] = [value if math.isfinite(value) else None for value in getattr(self, name).tolist()]
+        return document
 
 
 def stats(
@@ -79,7 +80,7 @@ def stats(
 
 
 def stats_of_samples(dataset: Dataset, split: str, tensor: str, axis: int, samples: list[int]) -> Stats:
-    """An estimate from a few samples of the tensor's holder."""
+    """An estimate from a few samples of the table that stores the tensor."""
     total = Moments(size_of_axis(dataset.table(split), tensor, axis))
     for sample in samples:
         total.merge(_measure(dataset, split, tensor, axis, len(total.mean), range(sample, sample + 1)))
@@ -117,38 +118,38 @@ def _tasks(sizes: np.ndarray) -> Iterator[range]:
         start = stop
 
 
-def _runs(holder: Table, tensor: str, samples: range) -> list[np.ndarray]:
+def _runs(tensor_table: Table, tensor: str, samples: range) -> list[np.ndarray]:
     """Of samples that have the tensor in one type, and that lie so close that one read takes them."""
-    stored = holder.stored(tensor)
+    stored = tensor_table.stored(tensor)
     numbers = np.arange(samples.start, samples.stop)
     codes = stored.types.codes[numbers]
     has_values = [code for code in np.unique(codes).tolist() if (each := stored.types.value(code)) and each.size]
     numbers = numbers[np.isin(codes, has_values)]
     offsets = stored.offset[numbers]
     gaps = offsets[1:] - offsets[:-1] - stored.size[numbers[:-1]]
-    goes_on = (np.diff(holder.shard[numbers]) == 0) & (np.diff(stored.types.codes[numbers]) == 0)
+    goes_on = (np.diff(tensor_table.shard[numbers]) == 0) & (np.diff(stored.types.codes[numbers]) == 0)
     goes_on &= (np.diff(offsets // _READ_BYTES) == 0) & (gaps >= 0) & (gaps < _READ_BYTES // 16)
     return np.split(numbers, np.flatnonzero(~goes_on) + 1) if len(numbers) else []
 
 
-def _read(dataset: Dataset, holder: Table, tensor: str, run: np.ndarray) -> tuple[TensorType, list[RawTensor]]:
-    stored = holder.stored(tensor)
+def _read(dataset: Dataset, tensor_table: Table, tensor: str, run: np.ndarray) -> tuple[TensorType, list[RawTensor]]:
+    stored = tensor_table.stored(tensor)
     tensor_type = stored.types.value(stored.types.codes.item(run[0]))
     size = tensor_type.stored.size
     offsets = (stored.offset[run] - stored.offset[run[0]]).tolist()
     data = np.empty(offsets[-1] + size, np.uint8).data
-    store, path = dataset.locate(holder.info.shards[holder.shard[run[0]]].path)
+    store, path = dataset.locate(tensor_table.info.shards[tensor_table.shard[run[0]]].path)
     store.read_into(path, stored.offset.item(run[0]), data)
     for sample, offset, checksum in zip(run.tolist(), offsets, stored.checksum[run].tolist(), strict=True):
         if xxhash.xxh3_64_intdigest(data[offset : offset + size]) != checksum:
-            raise DataError(f"{holder.describe(tensor, sample)} fails its checksum. Run shardify validate.")
+            raise DataError(f"{tensor_table.describe(tensor, sample)} fails its checksum. Run shardify validate.")
     return tensor_type, [RawTensor.from_buffer(data, tensor_type, offset) for offset in offsets]
 
 
 def _measure(dataset: Dataset, split: str, tensor: str, axis: int, size: int, samples: range) -> Moments:
-    holder = dataset.table(split).holder(tensor)
-    read = partial(_read, dataset, holder, tensor)
-    runs = _runs(holder, tensor, samples)
+    tensor_table = dataset.table(split).table_storing(tensor)
+    read = partial(_read, dataset, tensor_table, tensor)
+    runs = _runs(tensor_table, tensor, samples)
     moments = Moments(size)
     for tensor_type, spans in map_threads(read, runs, 4) if dataset.has_remote_shards() else map(read, runs):
         own_axis = axis % len(tensor_type.shape)

@@ -223,7 +223,8 @@ def _runs(records: Iterable[Record]) -> Iterator[list[Record]]:
     """Enough lines to be worth sending to a process, but few of those that hold their audio."""
     run: list[Record] = []
     for record in records:
-        if run and (len(run) >= _RUN_LINES or (record.offset or 0) - (run[0].offset or 0) > _RUN_BYTES):
+        run_bytes = (record.offset or 0) - (run[0].offset or 0) if run else 0
+        if len(run) >= _RUN_LINES or run_bytes > _RUN_BYTES:
             yield run
             run = []
         run.append(record)

@@ -20,7 +20,23 @@ from wds_tools.sources.text import TextReader
 
 @dataclass(kw_only=True, slots=True)
 class Entry:
-    """What a scan knows of one clip or shared row. docs/extending.md explains each field."""
+    """What a scan knows of one clip or shared row.
+
+    Args:
+        id: The clip's id.
+        size: About how many bytes it will take, for planning shards.
+        table: A split, or `shared/NAME`.
+        meta: Its metadata.
+        ref: Anything that `read` needs to find it.
+        origin: The file and the row, for messages.
+        stamp: Text that changes when the data does, so that a resumed conversion notices.
+        links: For each column that holds the id, or a list of ids, of shared rows: their table. They are stored as
+            numbers.
+        group: Neighbours with an equal group are read by one worker, as a Parquet row group must be.
+        memory: The bytes that reading needs beyond the clip, for the default number of workers.
+        id_may_repeat: In an append, a stored id with other content is a new clip.
+        table_if_appended: Where it goes in an append, if not to `table`.
+    """
 
     id: str
     size: int
@@ -41,6 +57,12 @@ class LeftOut(DataError):
 
 
 class Source(Protocol):
+    """Teaches `convert` another way of keeping data. docs/extending.md has an example.
+
+    It and its entries must pickle. It may set `layout`, a name for the manifest, and `fork_safe = False` to get spawned
+    workers.
+    """
+
     def scan(self) -> Iterator[Entry | DataError | str]:
         """Every entry in a fixed order, a DataError for each bad one, and notes for the summary. Reads no payload."""
 
@@ -120,11 +142,11 @@ class Layout(ABC):
         return entry.id
 
     def split_by_folders(
-        self, entries: Sequence[Entry], within: Sequence[str] = (), beside: Iterable[str] = ()
+        self, entries: Sequence[Entry], within: Sequence[str] = (), earlier_paths: Iterable[str] = ()
     ) -> None:
-        """`within` are folders above the source that count too, and `beside` the paths of clips that came earlier."""
+        """`within` are folders above the source that count too, and `earlier_paths` those of stored clips."""
         clips = [entry for entry in entries if not family(entry.table)]
-        paths = [*map(self.path_of, clips), *beside]
+        paths = [*map(self.path_of, clips), *earlier_paths]
         splits = splits_of_folders([[*within, *path.split("/")[:-1]] if path else [] for path in paths])[: len(clips)]
         if self.lists_its_clips and "train" not in splits:
             return  # the user has listed these for training, whatever their folder was once for

@@ -29,7 +29,7 @@ def shape_keys(table: Table, rows: np.ndarray, tensors: Sequence[str]) -> list[t
         if name not in table.tensors:
             columns.append([()] * len(rows))
             continue
-        distinct, codes = table.stored(name).types.distinct(table.holder(name).first[rows])
+        distinct, codes = table.stored(name).types.distinct(table.table_storing(name).first[rows])
         types = [distinct[code] for code in codes.tolist()]
         axes = table.over_time(partial(_time_axis, name), rows).tolist()
         lengths = table.lengths(name, rows).tolist()

@@ -197,7 +197,7 @@ def check_adopted(dataset: Dataset) -> None:
 def _sizes(table: Table) -> np.ndarray:
     sizes = np.zeros(len(table), np.int64)
     for name in table.tensors:
-        sizes += np.add.reduceat(table.stored(name).size, table.holder(name).first[:-1])
+        sizes += np.add.reduceat(table.stored(name).size, table.table_storing(name).first[:-1])
     return sizes
 
 
@@ -208,7 +208,7 @@ def _tensor_kinds(dataset: Dataset, shared: Sequence[str]) -> dict[str, set[str]
         rows = np.arange(len(table))
         time = table.time_axes(rows)
         for name in table.tensors:
-            types = table.stored(name).types.distinct(table.holder(name).first[rows])[0]
+            types = table.stored(name).types.distinct(table.table_storing(name).first[rows])[0]
             axis = f", time on axis {time[name].axis}" if name in time else ""
             kinds.setdefault(f"{name} in {table.name}" if table.name in shared else name, set()).update(
                 f"{each.dtype.name}, {len(each.shape)} axes{axis}" for each in types if each

@@ -20,13 +20,13 @@ from wds_tools.sources.sidecars import TIME_AXIS_OPTION
 from wds_tools.storage import open_store
 
 
-class _Member(NamedTuple):
+class _FileRange(NamedTuple):
     file: str
     offset: int
     size: int
 
 
-_Members = dict[str, _Member]  # of one clip, by extension
+_Members = dict[str, _FileRange]  # of one clip, by extension
 
 
 @dataclass(kw_only=True)
@@ -68,7 +68,7 @@ class Exported(Layout):
             except tarfile.TarError as error:
                 raise DataError(f"{self.root / name} is damaged ({error}). Delete it, and export again.") from None
             for _, group in groupby(listed, lambda member: member.name.partition(".")[0]):
-                members = {each.name.partition(".")[2]: _Member(name, each.offset_data, each.size) for each in group}
+                members = {each.name.partition(".")[2]: _FileRange(name, each.offset_data, each.size) for each in group}
                 if "safetensors" in members:
                     yield members
 
@@ -113,7 +113,7 @@ class Exported(Layout):
 def _as_files(sizes: dict[str, int]) -> Iterator[_Members]:
     for stem in sorted(name.removesuffix(".safetensors") for name in sizes if name.endswith(".safetensors")):
         names = {extension: f"{stem}.{extension}" for extension in ("safetensors", "json", *AUDIO_EXTENSIONS)}
-        yield {extension: _Member(name, 0, sizes[name]) for extension, name in names.items() if name in sizes}
+        yield {extension: _FileRange(name, 0, sizes[name]) for extension, name in names.items() if name in sizes}
 
 
 def _shared_rows_by_number(found: Entry | DataError) -> int:

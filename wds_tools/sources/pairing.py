@@ -7,7 +7,7 @@ ID = "{id}"
 MAX_WILDCARDS = 4
 _MOST_VARIANTS = 8  # such as resolutions, which a trainer keeps of one image
 
-Reading = dict[str, list[str]]  # a pattern's files, by the ids of their clips
+FilesById = dict[str, list[str]]  # a pattern's files, by the ids of their clips
 
 
 class NamePattern:
@@ -38,7 +38,7 @@ class NamePattern:
                     by_length[len(folders) + end - start] = folders + path[start:end]  # the outermost match stays
         return set(by_length.values())
 
-    def readings(self, paths: Collection[str]) -> list[Reading]:
+    def readings(self, paths: Collection[str]) -> list[FilesById]:
         """One for each length that every file's hash may have, the shortest first; and one with the longest ids."""
         by_hash_length = [{len(path) - len(clip): clip for clip in self.ids_in(path)} for path in paths]
         common_lengths = set.intersection(*map(set, by_hash_length)) if paths else set()
@@ -47,7 +47,7 @@ class NamePattern:
 
         readings = []
         for clips in choices:
-            reading: Reading = {}
+            reading: FilesById = {}
             for clip, path in zip(clips, paths, strict=True):
                 reading.setdefault(clip, []).append(path)
             readings.append(reading)
@@ -58,13 +58,13 @@ def _as_regex(text: str) -> str:
     return "[^/]*".join(map(re.escape, text.split("*")))
 
 
-def _fit(first: Reading, others: Sequence[Reading]) -> tuple[int, int]:
+def _fit(first: FilesById, others: Sequence[FilesById]) -> tuple[int, int]:
     """How many clips have partners, and then how many files those clips have."""
     pairs = [(first[clip], other[clip]) for other in others for clip in first.keys() & other.keys()]
     return len(pairs), sum(len(own) + len(partners) for own, partners in pairs)
 
 
-def pair_files(patterns: Sequence[NamePattern], paths: Collection[str]) -> list[Reading]:
+def pair_files(patterns: Sequence[NamePattern], paths: Collection[str]) -> list[FilesById]:
     """Each pattern's files, read so that the most clips have a partner. A file goes to the most exact that fits it."""
     files: dict[NamePattern, list[str]] = {pattern: [] for pattern in patterns}
     most_exact_first = sorted(patterns, key=lambda pattern: -pattern.fixed_length)
@@ -74,7 +74,7 @@ def pair_files(patterns: Sequence[NamePattern], paths: Collection[str]) -> list[
 
     firsts, *others = (pattern.readings(files[pattern]) for pattern in patterns)
 
-    def partners_of(first: Reading) -> list[Reading]:
+    def partners_of(first: FilesById) -> list[FilesById]:
         return [max(readings, key=lambda reading: _fit(first, [reading])) for readings in others]
 
     best = max(firsts, key=lambda first: _fit(first, partners_of(first)))

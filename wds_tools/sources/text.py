@@ -54,7 +54,7 @@ class TextReader:
         """The text, with plain line ends, and without the byte-order marks that joining files leaves inside."""
         from bs4 import UnicodeDammit  # slow to import, and only some layouts have text
 
-        _refuse_packed(data, name)
+        _refuse_compressed(data, name)
         named = [] if self.prefers_utf8 else [str(self.encoding)]
         usual = [json.detect_encoding(data), self.encoding or WESTERN]  # json's also knows UTF-16 without a mark
         decoded = UnicodeDammit(data, known_definite_encodings=named, user_encodings=usual)
@@ -93,7 +93,7 @@ class TextReader:
         ]
 
 
-def _refuse_packed(data: bytes, name: str) -> None:
+def _refuse_compressed(data: bytes, name: str) -> None:
     for signature, packing in _PACKED.items():
         if data.startswith(signature):
             way_out = "Unpack it, or export a spreadsheet as CSV" if packing == "zip" else "Unpack it first"

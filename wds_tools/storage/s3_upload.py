@@ -5,14 +5,11 @@ import uuid
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from wds_tools.errors import MissingFileError, StoreError
 from wds_tools.stopping import end_if_given_up, give_up_on
 from wds_tools.storage.base import Guard
-
-if TYPE_CHECKING:
-    from wds_tools.storage.s3 import S3Store
 
 PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 3
@@ -22,10 +19,20 @@ _GROWTH = 64
 _TOKEN = "wds-tools-upload"
 
 
+class ObjectRequests(Protocol):
+    """What an upload needs of its store. `method` is one of boto3's."""
+
+    def name(self, path: str) -> str: ...
+
+    def on_object(self, method: str, path: str, **arguments: Any) -> Any: ...
+
+    def publish(self, method: str, path: str, guard: Guard | None, **arguments: Any) -> None: ...
+
+
 class Upload:
     """A small file is one request."""
 
-    def __init__(self, store: "S3Store", path: str, guard: Guard | None) -> None:
+    def __init__(self, store: ObjectRequests, path: str, guard: Guard | None) -> None:
         self._store = store
         self._path = path
         self._guard = guard

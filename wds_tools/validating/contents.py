@@ -25,7 +25,7 @@ from wds_tools.validating.shard import Scanner, ShardScan
 from wds_tools.validating.values import TypeCensus
 
 
-class _Job(NamedTuple):
+class _ShardCheck(NamedTuple):
     table: str
     shard: StoredFile
     first_row: int | None  # of the shard in the index. None if the index cannot be read
@@ -79,23 +79,23 @@ def _unused_values(dataset: Dataset, table: str, shard: StoredFile, bad_values: 
         unused = set(bad_values)
         for split in map(dataset.table, dataset.splits):
             for tensor in set(bad_values.values()) & set(split.tensors):
-                holder = split.holder(tensor)
-                numbers = [number for number, each in enumerate(holder.info.shards) if each == shard]
+                tensor_table = split.table_storing(tensor)
+                numbers = [number for number, each in enumerate(tensor_table.info.shards) if each == shard]
                 name_in_tar = "clip" if dataset.manifest.holds_foreign_tars(table) else "key"
-                keys = set(holder.array(name_in_tar).filter(np.isin(holder.shard, numbers)).to_pylist())
+                keys = set(tensor_table.array(name_in_tar).filter(np.isin(tensor_table.shard, numbers)).to_pylist())
                 unused -= {fault for fault, name in bad_values.items() if name == tensor and fault.key in keys}
         return unused
     return set()
 
 
-def _is_sound_at_a_glance(dataset: Dataset, job: _Job) -> bool:
+def _is_sound_at_a_glance(dataset: Dataset, job: _ShardCheck) -> bool:
     if job.first_row is None or dataset.manifest.holds_foreign_tars(job.table):
         return False
     columns = dataset.manifest.tables[job.table].columns_at(job.shard.revision)
     return is_as_indexed(*dataset.locate(job.shard.path), job.shard, job.listed_samples(dataset), columns)
 
 
-def _check(dataset: Dataset, values: bool, job: _Job) -> tuple[list[Fault], TypeCensus]:
+def _check(dataset: Dataset, values: bool, job: _ShardCheck) -> tuple[list[Fault], TypeCensus]:
     table, shard, first_row = job
     try:
         if not values and _is_sound_at_a_glance(dataset, job):
@@ -138,11 +138,11 @@ def _index_faults(shard: StoredFile, samples: list[Sample], listed: Iterator[Sam
             yield Fault(shard.path, found.key, problem, remedy)
 
 
-def _jobs(dataset: Dataset, indexed: set[str]) -> Iterator[_Job]:
+def _jobs(dataset: Dataset, indexed: set[str]) -> Iterator[_ShardCheck]:
     for name, info in dataset.manifest.tables.items():
         first_rows = accumulate((shard.samples for shard in info.shards), initial=0)
         for shard, first_row in zip(info.shards, first_rows, strict=False):
-            yield _Job(name, shard, first_row if name in indexed else None)
+            yield _ShardCheck(name, shard, first_row if name in indexed else None)
 
 
 def content_faults(

@@ -31,7 +31,23 @@ def validate(
     progress: bool = True,
     storage_options: StorageOptions = None,
 ) -> Report:
-    """Do what `shardify validate` does. If there are errors, raises a DataError whose `report` lists them all."""
+    """Check a dataset or anyone's tars, and return a report with `ok`, `errors`, `warnings`, `shards` and `samples`.
+
+    If there are errors, it raises a DataError that has the report as `report`. Splits and references are checked with
+    the edits applied, and bytes as they are stored. A bad value in what was dropped is not reported.
+
+    Args:
+        target: A dataset; or tars, named by a file, a folder, a glob, a brace pattern or a URL.
+        quick: Use only the sizes and the index, or of others' tars only the end markers.
+        values: Also find NaN, Inf, audio that cannot be decoded, and tensors that are all zero. Those are only a
+            warning for integers, bools, masks, ids and crops, and are right for FLUX's `txt_ids`. It also warns of a
+            dtype, rank or length that differs from 85% of its tensor's, time axes aside.
+        against: The source, as `convert` took it. Every clip of it must be stored with the same tensors and metadata.
+        encoding: That of the source's text files. By default it is the one that they were converted with.
+        workers: How many processes read. By default there is one for each core.
+        progress: Show a bar, if stderr is a terminal.
+        storage_options: Settings for the store, as docs/storage.md lists them.
+    """
     if quick and (values or against is not None):
         raise ValueError("--quick reads no tensors, so it cannot go with --values or --against.")
     if encoding and against is None:

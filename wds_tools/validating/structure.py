@@ -142,7 +142,7 @@ def _contents(table: Table, ids: Any) -> dict[tuple[Any, ...], int]:
     rows = table.rows_where("clip", lambda clips: pc.is_in(clips, ids))
     contents = {}
     for row, clip in zip(rows, table.ids(rows), strict=True):
-        firsts = (table.holder(name).spans(name, row)[0] for name in sorted(table.tensors))
+        firsts = (table.table_storing(name).spans(name, row)[0] for name in sorted(table.tensors))
         contents[(clip, *(stored.checksum for stored in firsts if stored.size))] = table.first.item(row)
     return contents
 

@@ -13,14 +13,19 @@ from wds_tools.writing.writer_job import WriterJob
 
 
 def commit(dest: Location, *, storage_options: StorageOptions = None) -> Summary:
-    """Finish a conversion that ran in parts, or a DatasetWriter's job. The error names any part or rank that is due."""
+    """Finish a conversion that ran in parts, or a DatasetWriter's job. The error names any part or rank that is due.
+
+    Args:
+        dest: The dataset's folder or URL.
+        storage_options: Settings for the store, as docs/storage.md lists them.
+    """
     with Transaction(open_store(dest, storage_options), shared=True) as transaction:
-        had = transaction.sound_base
+        before = transaction.sound_base
         try:
             return _commit(transaction)
         except DataError:
             transaction.look()
-            if transaction.sound_base == had:
+            if transaction.sound_base == before:
                 raise
         if WriterJob.unfinished(transaction.store, transaction.sizes) or Journal.load(transaction.store):
             raise LostClaimError(f"Another writer has changed {transaction.store.url} meanwhile. Run this again.")

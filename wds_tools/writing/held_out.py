@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.groups import (
-    Groups,
+    SplitGroups,
     count_moved,
     group_labels,
     has_grouping,
@@ -138,6 +138,6 @@ def _join_newly_held_out(draft: Draft, grouping: str, followed: Sequence[Move]) 
     splits = draft.splits_of_clips()
     has_left = is_touched & np.asarray(pc.not_equal(splits, "train"))
 
-    groups = Groups.of(labels.filter(has_left), splits.filter(has_left))
+    groups = SplitGroups.of(labels.filter(has_left), splits.filter(has_left))
     if moves := moves_out_of_train(draft, groups.splits_for(labels)):
         draft.place(f"Held out {counted(count_moved(moves), 'more clip')}, going by {grouping}.", moves)

@@ -36,6 +36,9 @@ class DatasetWriter:
 
     A clip that is refused leaves the writer usable. Not for use from several threads. See docs/writing.md.
 
+        with DatasetWriter("latents", time_axis={"video": 1}) as writer:
+            writer.write("clip0", {"video": video}, {"fps": 24})
+
     Args:
         dest: The dataset's folder or URL.
         time_axis: The tensors' time axes, the main one first: `{"video": 1, "actions": "0:causal4"}`.
@@ -151,7 +154,15 @@ class DatasetWriter:
         *,
         split: str = "train",
     ) -> None:
-        """Store a clip. Its tensors are written before this returns, so their memory may be reused."""
+        """Store a clip. Its tensors are written before this returns, so their memory may be reused.
+
+        Args:
+            clip: Its id. Without `resume`, a stored id with other content is an error.
+            tensors: torch tensors or NumPy arrays, by name.
+            meta: Its metadata. If a clip brings a new column or a wider type, the earlier shards are written once more
+                at the end, so give the first clip all the columns.
+            split: Such as "train" or "val".
+        """
         if split.startswith(SHARED):
             raise ValueError(f"{split!r} is not a split. Use share() for the rows of a shared table.")
         name = str(clip)
@@ -166,7 +177,16 @@ class DatasetWriter:
         self._written[name] += 1
 
     def share(self, table: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> int:
-        """Store a row that many clips use, and return its number for their metadata."""
+        """Store a row that many clips use, and return its number for their metadata.
+
+        With several ranks or `resume`, an identical row gets its earlier number. Rank r of w numbers its rows r, r + w,
+        r + 2w and so on, so the numbers may have gaps until the dataset is repacked.
+
+        Args:
+            table: The shared table's name, such as "prompts".
+            tensors: torch tensors or NumPy arrays, by name.
+            meta: The row's metadata.
+        """
         name = SHARED + table
         options = self._options
         number = self._next_number(name)

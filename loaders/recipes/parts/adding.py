@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaders.order.draws import Draws
-from loaders.recipes.base import BATCH_KEYS, Examples, Index, Plan
+from loaders.recipes.base import BATCH_KEYS, Examples, Index, RecipePlan
 from loaders.recipes.parts.base import Host, Part, Window
 from loaders.recipes.recipe import Recipe
 
@@ -76,11 +76,11 @@ class _WithParts(Recipe):
         own = self._recipe.packed_plan(index, examples, draw)
         return self._joined(own, self._added(index, is_packed=True), examples, draw)
 
-    def _joined(self, own: dict[str, Any], added: list[Added], examples: Examples, draw: Draws) -> Plan:
-        plan = Plan.of(own)
+    def _joined(self, own: dict[str, Any], added: list[Added], examples: Examples, draw: Draws) -> RecipePlan:
+        plan = RecipePlan.of(own)
         start, stop = plan.window or (examples.starts(), examples.stops(added[0].host.table))
         for part, host in added:
-            values = Plan.of(part.plan(host, Window(clips=examples.clip, start=start, stop=stop, draw=draw)))
+            values = RecipePlan.of(part.plan(host, Window(clips=examples.clip, start=start, stop=stop, draw=draw)))
             plan.update(values)
             plan.is_by_example &= values.is_by_example
         return plan

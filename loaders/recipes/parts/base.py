@@ -14,7 +14,19 @@ from wds_tools.dataset.table import Table
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
-    """What a part knows of the recipe that it was added to."""
+    """What a part knows of the recipe that it was added to. `table` is the split's.
+
+    Args:
+        name: The part's name in `add`.
+        index: What the recipe is given.
+        pad_value: The recipe's.
+        patch: The recipe's.
+        padded: The keys that the recipe pads.
+        tensors: The keys that the recipe reads, or None for all.
+        columns: The metadata that the recipe gives as keys.
+        may_drop: Whether the recipe's `dropout` names this part.
+        is_packed: Whether the batches are packs.
+    """
 
     name: str  # of the part there
     index: Index
@@ -33,7 +45,15 @@ class Host:
 
 @dataclass(frozen=True, kw_only=True)
 class Window:
-    """The arrays have a value for each example."""
+    """The examples of one batch. The arrays have a value for each.
+
+    Args:
+        clips: Its row of the split's table.
+        start: The first step of its window.
+        stop: The step after its last.
+        draw: What the recipe draws with.
+        is_dropped: Whether `dropout` has dropped this part, or None if it never does.
+    """
 
     clips: np.ndarray  # rows of the split's table
     start: np.ndarray  # in steps of the main tensor

@@ -111,7 +111,7 @@ class _OneTensor(Part):
 
     def usable_clips(self, host: Host, clips: np.ndarray) -> np.ndarray:
         table = host.table
-        types = [table.stored(name).types.distinct(table.holder(name).first[clips])[0] for name in self.names]
+        types = [table.stored(name).types.distinct(table.table_storing(name).first[clips])[0] for name in self.names]
         kinds = {(each.dtype.name, each.shape[1:] if each.shape else None) for own in types for each in own if each}
         if len(kinds) > 1 or any(shape is None for _, shape in kinds):
             shown = some([each.shown() for own in types for each in own if each])

@@ -9,7 +9,7 @@ import numpy as np
 from loaders.order.codes import joint_codes
 from loaders.planning.field import Built, Field
 from loaders.planning.nesting import map_nested
-from loaders.recipes.base import Examples, LeftOutWarning, Plan, added_keys, leaving_out, with_added_keys
+from loaders.recipes.base import Examples, LeftOutWarning, RecipePlan, added_keys, leaving_out, with_added_keys
 from loaders.recipes.parts.base import Host, Part, Window
 from loaders.recipes.parts.pools import Pool, pool_by_id, pool_by_value
 from loaders.recipes.recipe import AnyRecipe, Recipe, completed
@@ -120,9 +120,9 @@ class Partner(Part):
     def plan(self, host: Host, window: Window) -> dict[str, Any]:
         examples = self._drawn(host, window)
         make = self._inner.packed_plan if host.is_packed else self._inner.plan
-        own = Plan.of(make(host.index, examples, window.draw.within(host.name)))
+        own = RecipePlan.of(make(host.index, examples, window.draw.within(host.name)))
 
-        plan = Plan({f"{host.name}.{key}": _with_prefix(value, host.name) for key, value in own.items()})
+        plan = RecipePlan({f"{host.name}.{key}": _with_prefix(value, host.name) for key, value in own.items()})
         plan[f"{host.name}.clip"] = host.table.ids(examples.clip)
         plan.is_by_example = own.is_by_example and host.table.are_alike(examples.clip)
         return plan

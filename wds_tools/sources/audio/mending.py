@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wds_tools.errors import DataError
-from wds_tools.sources.audio.mp3 import Part, read_mp3
+from wds_tools.sources.audio.mp3 import EncoderRun, read_mp3
 from wds_tools.sources.audio.ogg import read_ogg
 from wds_tools.sources.audio.sound_files import UNREADABLE, open_sound
 from wds_tools.sources.audio.wav import wav_bytes
@@ -44,7 +44,7 @@ def refuse_joined_flac(data: bytes) -> None:
         raise DataError(JOINED)
 
 
-def _plays_whole(data: bytes, part: Part) -> bool:
+def _plays_whole(data: bytes, part: EncoderRun) -> bool:
     if len(part.runs) > 1:
         return False
     with contextlib.suppress(DataError), open_sound(data) as sound:

@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Part:
+class EncoderRun:
     """Frames that one run of an encoder wrote."""
 
     kind: Frame
@@ -48,7 +48,7 @@ class Part:
 
 
 class Mp3(NamedTuple):
-    parts: list[Part]
+    parts: list[EncoderRun]
     warning: str
 
 
@@ -104,7 +104,7 @@ def _next_frame(data: bytes, at: int) -> tuple[int, bool]:
 
 def read_mp3(data: bytes) -> Mp3:
     """The parts of a file; none if it is not Layer III."""
-    parts: list[Part] = []
+    parts: list[EncoderRun] = []
     warning = ""
     at, _ = _next_frame(data, 0)
     while at < len(data):
@@ -125,9 +125,9 @@ def read_mp3(data: bytes) -> Mp3:
     return Mp3([part for part in parts if part.frames], warning)
 
 
-def _add_frame(parts: list[Part], frame: Frame, at: int, stated: int | None) -> None:
+def _add_frame(parts: list[EncoderRun], frame: Frame, at: int, stated: int | None) -> None:
     if stated is not None or not parts or not _continues(parts[-1], frame):
-        parts.append(Part(frame, stated))
+        parts.append(EncoderRun(frame, stated))
     part = parts[-1]
     if stated is None:
         part.frames += 1
@@ -137,5 +137,5 @@ def _add_frame(parts: list[Part], frame: Frame, at: int, stated: int | None) -> 
         part.runs.append([at, at + frame.size])
 
 
-def _continues(part: Part, frame: Frame) -> bool:
+def _continues(part: EncoderRun, frame: Frame) -> bool:
     return part.frames != part.stated and frame.rate == part.kind.rate and frame.tag_at == part.kind.tag_at

@@ -29,24 +29,24 @@ def shortened(text: str) -> str:
     return f"{text[:100]}...{xxhash.xxh3_64_hexdigest(text.encode(errors='surrogatepass'))}"
 
 
-def spell(value: Any) -> str:
+def canonical_text(value: Any) -> str:
     """Lists, tuples, arrays and tensors with the same values are spelled alike. Functions are not told apart."""
-    return shortened(_spell(value, ()))
+    return shortened(_text_of(value, ()))
 
 
-def spell_where(where: Iterable[Any]) -> str:
-    """Like `spell`, but the members after `in` and `not in` have no order."""
-    return shortened(_spell_conditions(where))
+def canonical_where(where: Iterable[Any]) -> str:
+    """Like `canonical_text`, but the members after `in` and `not in` have no order."""
+    return shortened(_conditions_text(where))
 
 
-def _spell_conditions(conditions: Iterable[Any]) -> str:
+def _conditions_text(conditions: Iterable[Any]) -> str:
     parts = []
     for condition in conditions:
         if not isinstance(condition[0], str):
-            parts.append(_spell_conditions(condition))
+            parts.append(_conditions_text(condition))
             continue
         column, operator, value = condition
-        shown = _spell_members(_as_python(value), ()) if operator in ("in", "not in") else _spell(value, ())
+        shown = _members_text(_as_python(value), ()) if operator in ("in", "not in") else _text_of(value, ())
         parts.append(f"{column} {'=' if operator == '==' else operator} {shown}")
     return f"[{', '.join(sorted(parts))}]"
 
@@ -65,7 +65,7 @@ def _as_python(value: Any) -> Any:
     return value
 
 
-def _spell(value: Any, within: _Within) -> str:
+def _text_of(value: Any, within: _Within) -> str:
     """`within` has the ids of what contains `value`."""
     if id(value) in within or len(within) > _MAX_DEPTH:
         return "<itself>"
@@ -73,7 +73,7 @@ def _spell(value: Any, within: _Within) -> str:
     if isinstance(value, str) and not isinstance(value, Enum):
         return repr(str(value))
     if hasattr(value, "plan") and not isinstance(value, type):
-        return _spell_object(value, inside)
+        return _object_text(value, inside)
     if callable(value):
         return "<function>"
     value = _as_python(value)
@@ -82,31 +82,31 @@ def _spell(value: Any, within: _Within) -> str:
     if isinstance(value, numbers.Number | Enum | bytes | bytearray):
         return str(value)
     if isinstance(value, Sequence):
-        return _spell_sequence(value, inside)
+        return _sequence_text(value, inside)
     if isinstance(value, Set):
-        return _spell_members(value, inside)
+        return _members_text(value, inside)
     if isinstance(value, Mapping):
-        pairs = (f"{_spell(key, inside)}: {_spell(item, inside)}" for key, item in value.items())
+        pairs = (f"{_text_of(key, inside)}: {_text_of(item, inside)}" for key, item in value.items())
         return f"{{{', '.join(sorted(pairs))}}}"
     text = str(value)
     hides_values = " at 0x" in text or "..." in text or "array(" in text or "tensor(" in text
     if hides_values or dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
-        return _spell_object(value, inside)
+        return _object_text(value, inside)
     return text
 
 
-def _spell_sequence(items: Any, within: _Within) -> str:
+def _sequence_text(items: Any, within: _Within) -> str:
     if len(items) > _MOST_NUMBERS_SHOWN and all(issubclass(each, _NUMBER_TYPES) for each in set(map(type, items))):
         # Hashed as an array, because spelling millions of numbers one by one takes seconds.
         floats = np.array(items, np.float64)
         is_exact = not (np.abs(floats[np.isfinite(floats)]) >= 1 << 53).any()
         if is_exact:
             return f"[{len(items)} numbers, hash {xxhash.xxh3_64_hexdigest((floats + 0.0).tobytes())}]"
-    return f"[{', '.join(_spell(item, within) for item in items)}]"
+    return f"[{', '.join(_text_of(item, within) for item in items)}]"
 
 
-def _spell_members(members: Iterable[Any], within: _Within) -> str:
-    return f"{{{', '.join(sorted({_spell(member, within) for member in members}))}}}"
+def _members_text(members: Iterable[Any], within: _Within) -> str:
+    return f"{{{', '.join(sorted({_text_of(member, within) for member in members}))}}}"
 
 
 def _defaults(value: Any) -> dict[str, Any]:
@@ -123,14 +123,14 @@ def _attribute_names(value: Any) -> list[str]:
     return [*getattr(value, "_fields", ()), *slots, *getattr(value, "__dict__", ())]
 
 
-def _spell_object(value: Any, within: _Within) -> str:
+def _object_text(value: Any, within: _Within) -> str:
     """Private fields are left out. So are defaults, so that a recipe can gain an option without orphaning states."""
     defaults = _defaults(value)
     settings = []
     for name in sorted(_attribute_names(value)):
         if name.startswith("_") or not hasattr(value, name):
             continue
-        text = _spell(getattr(value, name), within)
-        if name not in defaults or text != _spell(defaults[name], within):
+        text = _text_of(getattr(value, name), within)
+        if name not in defaults or text != _text_of(defaults[name], within):
             settings.append(f"{name}={text}")
     return f"{type(value).__name__}({', '.join(settings)})"

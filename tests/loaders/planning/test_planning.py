@@ -15,7 +15,7 @@ import loaders
 import wds_tools
 from loaders.delivery.buffers import BufferPool
 from loaders.delivery.jobs import make_job, run_here
-from loaders.delivery.parcels import unpack
+from loaders.delivery.parcels import open_parcel
 from loaders.planning.planner import plan_batch
 from loaders.reading.file_reader import make_reader
 from loaders.reading.kernel import KERNELS, Kernel
@@ -100,7 +100,7 @@ def read(plan, reader, *, as_parcel=False, threads=1):
         plan_batch(plan, stored_bytes_only=as_parcel), reader, DirtyPool(), threads=threads, as_parcel=as_parcel
     )
     batch = run_here(job)
-    return unpack(batch.contents, batch.buffer) if as_parcel else batch
+    return open_parcel(batch.contents, batch.buffer) if as_parcel else batch
 
 
 @pytest.mark.parametrize("way", ["files", "twin", "store", "parcel"])

@@ -16,7 +16,7 @@ import loaders
 import wds_tools
 from loaders.delivery import device
 from loaders.delivery.buffers import BufferPool
-from loaders.delivery.parcels import pack, unpack
+from loaders.delivery.parcels import make_parcel, open_parcel
 from loaders.order.cursor import Cursor
 from loaders.pipeline import read_pass
 
@@ -122,7 +122,7 @@ def test_padding_takes_as_many_operations_for_any_batch_size(rows):
         dataset = loaders.ShardDataset(rows.dest, batch_size=batch_size)
         parcel = next(read_pass(dataset.schedule, dataset.schedule.settled(Cursor()), parcel_pool=BufferPool())).batch
         with Counting() as counting:
-            unpack(parcel.contents, parcel.buffer)
+            open_parcel(parcel.contents, parcel.buffer)
         return counting.count
 
     assert 0 < operations(2) == operations(20)
@@ -131,8 +131,10 @@ def test_padding_takes_as_many_operations_for_any_batch_size(rows):
 def test_any_tensor_survives_a_parcel_in_memory_of_its_own():
     image = builders.noise(1, 2, 3, 4, 5)
     odd = [image.to(memory_format=torch.channels_last), image[0, 0, 0].expand(3, 5), image[:0], image.sum(), image > 0]
-    parcel = pack({"odd": odd, "learnt": torch.ones(2, requires_grad=True), "sparse": image.to_sparse()}, BufferPool())
-    arrived = unpack(parcel.contents, parcel.buffer)
+    parcel = make_parcel(
+        {"odd": odd, "learnt": torch.ones(2, requires_grad=True), "sparse": image.to_sparse()}, BufferPool()
+    )
+    arrived = open_parcel(parcel.contents, parcel.buffer)
     parcel.buffer.zero_()
     for got, want in zip(arrived["odd"], odd, strict=True):
         same(got, want)

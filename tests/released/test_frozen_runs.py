@@ -8,19 +8,19 @@ import json
 import sys
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 
 import builders
 import numpy as np
 import pytest
 import torch
+from judges import REPOSITORY
 from test_frozen import digest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loaders
 import wds_tools
 
-ROOT = Path(__file__).parent / "frozen/runs-1"
+ROOT = REPOSITORY / "tests/frozen/runs-1"
 CLIPS = 19
 
 

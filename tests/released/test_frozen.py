@@ -1,6 +1,6 @@
 """What users stored opens in every later release, with the same order, draws and bits.
 
-Never change what is in tests/frozen. It was written by: python tests/test_frozen.py FOLDER
+Never change what is in tests/frozen. It was written by: python tests/released/test_frozen.py FOLDER
 """
 
 import hashlib
@@ -14,12 +14,12 @@ import orders
 import pytest
 import torch
 import webdataset as wds
-from judges import hashes, run
+from judges import REPOSITORY, hashes, run
 
 import loaders
 import wds_tools
 
-ROOT = Path(__file__).parent / "frozen/version-1"
+ROOT = REPOSITORY / "tests/frozen/version-1"
 
 
 def runs(root):

@@ -20,7 +20,7 @@ import shardify
 import wds_tools
 from benchmarks.servers import s3_client
 
-REPOSITORY = Path(__file__).parent.parent
+REPOSITORY = Path(__file__).parents[2]
 COMMAND = [sys.executable, str(REPOSITORY / "shardify.py")]
 
 

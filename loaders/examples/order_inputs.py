@@ -23,7 +23,7 @@ class Buckets(NamedTuple):
     batch_sizes: np.ndarray  # of each bucket
 
 
-class Traits:
+class OrderInputs:
     """Each is worked out when a batching first needs it."""
 
     def __init__(self, index: Index, examples: Examples, recipe: Recipe, weights_column: str | None) -> None:

@@ -14,7 +14,7 @@ import xxhash
 from loaders.planning import copy_plan as column
 from loaders.planning.copy_plan import NO_BLOCKS, NO_READS, CopyPlan, join_blocks, new_blocks
 from loaders.reading.kernel import KERNELS, NUMPY, Kernel
-from loaders.reading.outcome import Fault
+from loaders.reading.outcome import ReadFault
 
 ALL = [Kernel(choice) for choice in range(len(KERNELS))]
 TWIN = ALL[KERNELS.index(NUMPY)]
@@ -106,8 +106,8 @@ class Case:
             )
             outcome = kernel.attempt(self.plan, shards, outputs, verify)
         if outcome.fault:
-            return Fault(outcome.fault), outcome.row
-        return Fault.NONE, [output.tobytes() for output in outputs]
+            return ReadFault(outcome.fault), outcome.row
+        return ReadFault.NONE, [output.tobytes() for output in outputs]
 
 
 def widened(bits, conversion):
@@ -128,7 +128,7 @@ def test_a_sound_plan_gives_what_slicing_gives(kernel, in_memory, tmp_path):
     for seed in range(160):
         case = Case(seed, large=seed % 8 == 0)
         want = [output.tobytes() for output in case.wanted]
-        assert case.run(kernel, tmp_path, in_memory=in_memory) == (Fault.NONE, want), seed
+        assert case.run(kernel, tmp_path, in_memory=in_memory) == (ReadFault.NONE, want), seed
 
 
 @every_kernel
@@ -160,10 +160,10 @@ def test_a_flipped_bit_or_a_cut_off_shard_names_its_row(kernel, in_memory, tmp_p
         shard, offset, size = case.plan.reads[row, :3].tolist()
         place = offset + case.dice.randrange(size)
         case.stored[shard][place] ^= 1 << case.dice.randrange(8)
-        assert case.run(kernel, tmp_path, in_memory=in_memory) == (Fault.WRONG_CHECKSUM, row), seed
-        assert case.run(kernel, tmp_path, in_memory=in_memory, verify=False)[0] == Fault.NONE
+        assert case.run(kernel, tmp_path, in_memory=in_memory) == (ReadFault.WRONG_CHECKSUM, row), seed
+        assert case.run(kernel, tmp_path, in_memory=in_memory, verify=False)[0] == ReadFault.NONE
         del case.stored[shard][place:]
-        assert case.run(kernel, tmp_path, in_memory=in_memory, verify=False) == (Fault.CUT_OFF, row), seed
+        assert case.run(kernel, tmp_path, in_memory=in_memory, verify=False) == (ReadFault.CUT_OFF, row), seed
 
 
 def writes_a_byte_twice(plan):
@@ -195,9 +195,9 @@ def test_a_plan_with_any_number_changed_ends_as_it_does_in_the_twin(kernel, tmp_
             case.plan = replace(sound, **tables)
             how = {"in_memory": case.dice.random() < 0.5, "verify": case.dice.random() < 0.5}
             got, want = case.run(kernel, tmp_path, **how), case.run(TWIN, tmp_path, **how)
-            assert got == want or (got[0] == want[0] == Fault.NONE and writes_a_byte_twice(case.plan)), seed
+            assert got == want or (got[0] == want[0] == ReadFault.NONE and writes_a_byte_twice(case.plan)), seed
             faults.add(got[0])
-    assert faults == set(Fault) - {Fault.IO_ERROR}
+    assert faults == set(ReadFault) - {ReadFault.IO_ERROR}
 
 
 @every_kernel
@@ -207,7 +207,7 @@ def test_a_failed_read_gives_its_errno(kernel, tmp_path):
     fd = os.open(tmp_path / "shard", os.O_WRONLY)
     outcome = kernel.attempt(plan, [fd], [], True)
     os.close(fd)
-    assert outcome[:3] == (Fault.IO_ERROR, 0, errno.EBADF)
+    assert outcome[:3] == (ReadFault.IO_ERROR, 0, errno.EBADF)
 
 
 @every_kernel

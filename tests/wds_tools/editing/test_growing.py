@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 import trainer_caches
-from judges import hashes, in_order, read_tars, run
+from judges import REPOSITORY, hashes, in_order, read_tars, run
 from small_datasets import contents, ids, video, write, write_texts
 
 import loaders
 import wds_tools
 from wds_tools.dataset import index_cache
 
-FROZEN = Path(__file__).parent / "frozen"
+FROZEN = REPOSITORY / "tests/frozen"
 
 
 def append(dest, number, meta, split="train", **tensors):

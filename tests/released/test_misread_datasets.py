@@ -1,6 +1,6 @@
 """Release 0.1 misread some sources. What it made of them still opens, and gains no double.
 
-tests/frozen/misread-1 was made from these sources, with that release: python tests/test_misread_datasets.py FOLDER
+tests/frozen/misread-1 was made by that release with: python tests/released/test_misread_datasets.py FOLDER
 """
 
 import json
@@ -16,13 +16,13 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
-from judges import hashes, run
+from judges import REPOSITORY, hashes, run
 from safetensors.torch import save_file
 
 import loaders
 import wds_tools
 
-FROZEN = Path(__file__).parent / "frozen/misread-1"
+FROZEN = REPOSITORY / "tests/frozen/misread-1"
 
 
 def tables(root, count):

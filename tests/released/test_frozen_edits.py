@@ -1,6 +1,6 @@
 """A dataset of format 2, with every kind of edit, gives the same batches in every later release.
 
-Never change tests/frozen/version-2. It was written by: python tests/test_frozen_edits.py FOLDER
+Never change tests/frozen/version-2. It was written by: python tests/released/test_frozen_edits.py FOLDER
 """
 
 import json
@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from judges import REPOSITORY
 from small_datasets import video, write_texts
 from test_frozen import assert_same, described, digest, expected, second_epoch
 
 import loaders
 import wds_tools
 
-ROOT = Path(__file__).parent / "frozen/version-2"
+ROOT = REPOSITORY / "tests/frozen/version-2"
 RUNS = {f"train at {revision}": {"revision": revision} for revision in range(1, 6)}
 RUNS |= {"val": {"split": "val"}, "filtered": {"where": [("score", ">", 3)]}}
 

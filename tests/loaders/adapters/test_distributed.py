@@ -76,7 +76,7 @@ def test_a_killed_training_run_resumes_exactly(stream, tmp_path):
 @pytest.mark.integration
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
 def test_frameworks_cover_each_example_once_an_epoch(rows, tmp_path, framework):
-    with torchrun(2, "tests/under_frameworks.py", framework, rows.dest, tmp_path) as launcher:
+    with torchrun(2, "tests/support/under_frameworks.py", framework, rows.dest, tmp_path) as launcher:
         assert launcher.wait(200) == 0
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     dataset = loaders.ShardDataset(rows.dest)
@@ -93,7 +93,7 @@ def test_a_mix_with_buckets_is_killed_on_three_ranks_and_resumes_on_two_after_ed
 
     for name in "ab":
         clips.write(tmp_path / name, 60)
-    with torchrun(3, "tests/changing_run.py", tmp_path, 9) as launcher:
+    with torchrun(3, "tests/support/changing_run.py", tmp_path, 9) as launcher:
         assert launcher.wait(120) != 0
     dropped = set(map(str, range(0, 60, 7)))
     with wds_tools.edit(tmp_path / "a") as change:
@@ -101,17 +101,17 @@ def test_a_mix_with_buckets_is_killed_on_three_ranks_and_resumes_on_two_after_ed
     with wds_tools.DatasetWriter(tmp_path / "b", append=True) as writer:
         for number in range(60, 66):
             writer.write(number, {"video": clips.video(number), "text": clips.text(number)})
-    with torchrun(2, "tests/changing_run.py", tmp_path, 999) as launcher:
+    with torchrun(2, "tests/support/changing_run.py", tmp_path, 999) as launcher:
         assert launcher.wait(120) == 0
 
     before, after = steps_on(3)[:7], steps_on(2)
     assert Counter(step[0][0] for step in before + after) == {0: 40, 1: 20}
     for source, due in enumerate([set(map(str, range(60))) - dropped, set(map(str, range(66)))]):
-        had, rest = (
+        turns_taken, rest = (
             [clip for step in leg for own, ids in step if own == source for clip in ids] for leg in (before, after)
         )
-        left = due - set(had)
-        assert had and sorted(rest[: len(left)]) == sorted(left)
+        left = due - set(turns_taken)
+        assert turns_taken and sorted(rest[: len(left)]) == sorted(left)
 
 
 @pytest.mark.integration
@@ -119,7 +119,7 @@ def test_ranks_read_one_revision_and_a_parallel_group_one_batch(tmp_path):
     with wds_tools.DatasetWriter(tmp_path / "d") as writer:
         for number in range(8):
             writer.write(number, {"x": torch.ones(1)})
-    with torchrun(4, "tests/in_a_group.py", tmp_path) as launcher:
+    with torchrun(4, "tests/support/in_a_group.py", tmp_path) as launcher:
         assert launcher.wait(200) == 0
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
     for way, before in (("Loader", 8), ("fork", 12), ("spawn", 16)):

@@ -46,7 +46,7 @@ def test_json_of_the_wrong_kind_gives_only_clean_errors(targets, name, number, v
     seed = targets.seeds[name]
     begin, end = (8, 8 + int.from_bytes(seed[:8], "little")) if name == "safetensors" else (0, len(seed))
     places = list(slots(document := json.loads(seed[begin:end])))
-    holder, key = places[number % len(places)]
-    holder[key] = value
+    tensor_table, key = places[number % len(places)]
+    tensor_table[key] = value
     text = json.dumps(document).encode()
     getattr(targets, name)(len(text).to_bytes(8, "little")[:begin] + text + seed[end:])

@@ -2,18 +2,18 @@
 
 import json
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import orders
 import pytest
+from judges import REPOSITORY
 from test_frozen_runs import BUCKETS, OWN, assert_holds, mix_of, of, ranks_of, two_epochs
 
 import loaders
 from loaders.order.lanes import make_lanes
 from loaders.order.weighted import ByWeight
 
-FROZEN = Path(__file__).parent / "frozen/orders.json"
+FROZEN = REPOSITORY / "tests/frozen/orders.json"
 VIDEO = loaders.Windows(2, tensors=["video"])
 
 

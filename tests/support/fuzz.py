@@ -3,7 +3,7 @@
 test_fuzz.py runs them under hypothesis. For a longer, coverage-guided run:
 
     pip install atheris
-    python tests/fuzz.py tar -max_total_time=60 -rss_limit_mb=2048 -timeout=10
+    python tests/support/fuzz.py tar -max_total_time=60 -rss_limit_mb=2048 -timeout=10
 """
 
 import contextlib

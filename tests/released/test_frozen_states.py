@@ -4,16 +4,15 @@ tests/frozen/states-2.json was written by that release. Never change it.
 """
 
 import json
-from pathlib import Path
 
 import pytest
 import varied_clips as clips
-from judges import keys
+from judges import REPOSITORY, keys
 
 import loaders
 import wds_tools
 
-FROZEN = Path(__file__).parent / "frozen/states-2.json"
+FROZEN = REPOSITORY / "tests/frozen/states-2.json"
 WINDOWS = loaders.Windows(2, tensors=["video"])
 TEXT = loaders.Windows(2, tensors=["text"], pad={"text": 4})
 WHOLE = loaders.Windows(patch=(1, 2, 2))
