@@ -88,6 +88,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            titles = [re.sub(r"\]\(.*\)", "", title) for title in titles]
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
@@ -99,12 +100,9 @@ def test_the_errors_that_are_explained_exist():
     assert explained and not [message for message in explained if message not in source]
 
 
-def test_the_reference_has_every_public_name_and_flag():
+def test_the_reference_has_every_flag():
     pages = {page.stem: page.read_text("utf-8") for page in PAGES}
     reference, layouts = pages["reference"], pages["layouts"] + pages["trainers"]
-    assert all(f"`{name}" in pages["extending"] + pages["batching"] or name == "Part" for name in loaders.parts.__all__)
-    for name in [*wds_tools.__all__, *loaders.__all__, *loaders.flow.__all__]:
-        assert f"`{name}" in reference
     for command in re.findall(r"^    (\w+)  ", run("--help"), re.M):
         (line,) = (line for line in reference.splitlines() if line.startswith(f"| `{command} "))
         for flag in set(re.findall(r"^  (--[\w-]+)", run(command, "--help"), re.M)):

@@ -1,4 +1,9 @@
-"""Numbers that arrive as text: in CSV cells, folder names, decimals and filters."""
+"""Numbers that arrive as text: in CSV cells, folder names, decimals and filters.
+
+With semicolons, `2,5` is a number too. In a file that has such a number, `1.200` is twelve hundred, unless its column
+has a cell like `0.5`. Where a whole number is needed, `3.0` is 3, but `3.000` is refused because it may be three
+thousand.
+"""
 
 import json
 import math

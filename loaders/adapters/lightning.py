@@ -1,4 +1,9 @@
-"""Lightning: keeping step with its epochs, and with its count of an epoch's batches after a resume."""
+"""Lightning: keeping step with its epochs, and with its count of an epoch's batches after a resume.
+
+Lightning never takes a loader back: after the user's own `set_epoch` or `load_state_dict`, or an earlier `fit`, a new
+Trainer goes on from where the loader stands. A loader that has `with_epoch(n)` goes on through its data, whatever
+Lightning's epoch.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Getting batches onto a device. For CUDA, each goes as one parcel, and the next ones cross while this one trains."""
+"""Getting batches onto a device. For CUDA, each goes as one parcel, and the next ones cross while this one trains.
+
+Some batches are finished on the host first, and then copied into a parcel on a thread: those with decoded members,
+those of a dataset that has stages, and those that are given to `to_device`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

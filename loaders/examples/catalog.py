@@ -90,7 +90,8 @@ class Catalog:
         if oversized := int((tokens > np.int64(max_tokens)).sum()):
             warnings.warn(
                 f"max_tokens={max_tokens} is too small for {counted(oversized, 'example')}, and each will be a batch "
-                f"of its own. Clip {self.order_inputs.clip_of(tokens.argmax())} has {tokens.max()} tokens. Raise max_tokens, "
+                f"of its own. Clip {self.order_inputs.clip_of(tokens.argmax())} has {tokens.max()} tokens. "
+                "Raise max_tokens, "
                 "or leave them out with where.",
                 stacklevel=5,
             )

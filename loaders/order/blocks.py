@@ -2,6 +2,11 @@
 
 The places of an epoch go to the lanes in turn. Each lane goes through its blocks in a new order every epoch, and
 through each block in a new order too. A rank takes whole lanes.
+
+A global batch comes from as many blocks as there are lanes, and from 64 if there are fewer. A rank that has more than
+64 lanes fetches parts of blocks, to bound its memory, and so makes more requests. Fillers are examples from the rank's
+own lanes. Blocks hold whole clips, also those that `where` leaves out between them, and an example that fills a block
+by itself is read as in the default order.
 """
 
 import math

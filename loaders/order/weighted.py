@@ -6,6 +6,9 @@ random offset. A stretch of length w then has w marks on average, and never more
 Every epoch must have the same number of places, so each group's tape has a whole length. Its stretches are changed a
 little to fit. Where that would be more than a little, a spare stretch fills it up, and a mark there leaves its place
 empty.
+
+Every epoch has the same number of steps. To keep that number in a bucket whose weights add up to a fraction, one place
+is empty in some epochs. Its batch is then one example shorter, or has a filler if that was its only one.
 """
 
 from dataclasses import dataclass

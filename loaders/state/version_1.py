@@ -12,7 +12,7 @@ def text_in_version_1(value: Any) -> str:
 
 def _text_of(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_text_of, value))}]"
     if isinstance(value, set | frozenset):
         return _text_of(sorted(value, key=repr))
     if isinstance(value, float) and value.is_integer():

@@ -1,4 +1,9 @@
-"""Adopting someone else's tars: they stay where they lie, and the dataset is an index of them."""
+"""Adopting someone else's tars: they stay where they lie, and the dataset is an index of them.
+
+The fields of `info.json` are called `info.FIELD`. If a sample's JSON has a field such as `txt` beside a member of that
+name, it is called `json.txt`. NaN is null, and captions lose the white space at their ends. An array that is
+big-endian, text or objects is no tensor: indexing warns of it, and loading asks the user to drop its clip.
+"""
 
 import json
 import os

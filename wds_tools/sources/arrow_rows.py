@@ -1,4 +1,11 @@
-"""The arrow-rows layout: one clip a row, in Parquet, Arrow IPC or Lance."""
+"""The arrow-rows layout: one clip a row, in Parquet, Arrow IPC or Lance.
+
+Rows come in the order of their files' paths. Converted datasets in the tree are passed over, and so are files and
+folders that begin with `_` or `.`. A split's name may be a folder (`split=valid/`), a file (`validation.parquet`), or
+the first or last word of either; inside another word, as in `latest`, it means nothing. Ray Data's tensor columns,
+Lance blobs and Lance's bfloat16 are tensors too. Each partition folder, such as `lang=en/`, is a column. Decimals
+become numbers unless that would lose digits, and times keep microseconds.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence

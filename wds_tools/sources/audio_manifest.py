@@ -1,4 +1,16 @@
-"""The audio-manifest layout: JSON Lines that pair audio with text."""
+"""The audio-manifest layout: JSON Lines that pair audio with text.
+
+A line's audio is a path, or an object with `path`, with base64 `bytes`, or with `array` and `sampling_rate`. Paths are
+tried against `--audio-root`, the manifest's folder, and then the working directory. Without `id`, a clip is named by
+its file's stem, or else by its line number. Without `duration`, the audio is measured. WAV, FLAC, MP3 and Ogg are
+stored as they came, and an array as a float32 WAV. Each reference is stored once.
+
+- `offset` and `duration`, in seconds, choose a segment, which is stored as a WAV. `offset` alone runs to the end, and
+  `duration` alone cuts nothing. A segment may pass the end by 0.02 s, or 0.1 s in an MP3 or Ogg; more is refused.
+- A header's length is not trusted. An MP3 without a length, or a FLAC that was written to a pipe, comes whole.
+- MP3s or Oggs that were joined with `cat` are decoded and stored as one WAV. Joined WAVs and FLACs are refused.
+- A file that is shorter than its header says is refused. One that only may be cut off is named in a warning.
+"""
 
 import math
 import sys

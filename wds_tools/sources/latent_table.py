@@ -1,4 +1,10 @@
-"""The latent-table layout: a CSV manifest that points at rows of large safetensors files."""
+"""The latent-table layout: a CSV manifest that points at rows of large safetensors files.
+
+The manifest is the first of `latents_256_manifest_labeled.csv`, `latents_256_manifest.csv` and
+`latents_256_manifests/part_*.csv` that the source has. Each line has a clip's id in `global_idx`, and points at a
+`latent_row` of a `latent_file`. Its `caption_ids` are places in `captions.json`, and a line without any gets entry 0,
+the empty caption. A clip's video is `source_file`, or else the second `__`-separated part of `clip_path`'s name.
+"""
 
 import json
 import zlib

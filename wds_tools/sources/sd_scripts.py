@@ -1,4 +1,10 @@
-"""The sd-scripts layout: kohya's `.npz` caches of latents and text outputs, which lie beside the images."""
+"""The sd-scripts layout: kohya's `.npz` caches of latents and text outputs, which lie beside the images.
+
+The caption is the first line of `STEM.txt`, or else of `STEM.caption`, or else the `cat` of the folder `10_cat`. A
+folder that is named by a date, such as `20240115_shoot` or `2024_shoot`, gives no repeats. In a folder that has images,
+the cache of a deleted image is left out and reported. So is that of an image's earlier size, if there is a newer one.
+Only then is an image opened, which needs the extra `images`.
+"""
 
 import posixpath
 import re

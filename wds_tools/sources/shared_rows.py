@@ -1,4 +1,9 @@
-"""Which shared rows a repack keeps, and how the clips' references to them change."""
+"""Which shared rows a repack keeps, and how the clips' references to them change.
+
+Equal rows of several datasets become one, and rows that only dropped clips or dropped columns used are left out. Row 0
+stays if its text is empty, since trainers know a null prompt by its place. A table that no column is declared to refer
+to keeps its numbers, and datasets that differ in it are refused.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""The names by which people's folders and files say which split they hold."""
+"""The names by which people's folders and files say which split they hold.
+
+`split=val` counts too, and so does a numbered `val`, such as `val2017`. A name such as `test2017` or `latents_val`
+counts if one such as `train2017` lies beside it. In an append, the name of the source's own folder counts too. Where a
+manifest lists the clips, folders count only if one of them is named `train`.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,13 @@
-"""The stream-cache layout: a folder for each clip, with a stream and its start frames."""
+"""The stream-cache layout: a folder for each clip, with a stream and its start frames.
+
+A clip's folder has `stream.safetensors`, with `target` and `duv`. For each start frame it has `anchorn_cMM.safetensors`
+and `staticn_cMM.text.safetensors`, where MM is the frame's chunk. A chunk is 17 frames and 5 latents.
+
+`bad_windows.json` flags windows, and window w covers the frames [90w, 90w+124). Spans that touch a flagged window are
+not listed, and start frames in one are not stored. A clip without a stream or without start frame 0 is left out and
+reported. Clips without `target` go to the split `eval`, whatever the lists say. The clips that have a span are sorted
+and shuffled by `random.Random(seed)`, and the first so many are held out. Appended clips go to `train`.
+"""
 
 import random
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Waiting out a store's bad moments."""
+"""Waiting out a store's bad moments.
+
+Resets, stalls, short bodies and the statuses 408, 429, 500, 502, 503 and 504 are retried with backoff, from the byte
+that was reached. So is a 409 to a conditional write. `Retry-After` and the Hub's `RateLimit` are honoured up to
+`retry_seconds`. A 403 or a 404 fails at once, and an address that has never answered fails after 5 s.
+"""
 
 import random
 import re

@@ -4,6 +4,11 @@ What a rank has closed counts as stored, although it is not committed yet. So no
 
 A job without a name looks like its own next attempt. `seat.py` decides when a new attempt may have begun, and ranks
 that closed in an earlier one then do not count until they have run again.
+
+A job without a name looks like its own next attempt, which may have another encoder. So it is not committed if a rank
+started afresh after another had closed, and neither is an overwrite without `resume` whose ranks were not launched
+together. A rank that repeats a finished, nameless append alone stays closed, so the next append commits without waiting
+for it. Its new clips then wait for one more run of the others, and warnings say so.
 """
 
 import re
