@@ -259,6 +259,8 @@ class _LoaderOnDevice(Skippable, OnDevice):
 def to_device(batches: Iterable[Any], device: Device) -> Iterable[Any]:
     """The same batches with every tensor moved. On CUDA, three batches are read ahead and copied meanwhile.
 
+    Nothing is read ahead of another library's loader that has a `state_dict`, which would count those batches.
+
     Args:
         batches: Any iterable, such as a stock loader.
         device: Such as "cuda".

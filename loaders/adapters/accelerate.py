@@ -50,6 +50,11 @@ def telling_the_end(batches: Iterator[Any], is_last: Callable[[int], bool]) -> I
             del batch
 
 
+def is_iterating() -> bool:
+    """Whether a DataLoader that Accelerate has made is beginning a pass."""
+    return any(frame.f_code.co_name == "__iter__" for frame in compat.calling_frames(_LOADERS))
+
+
 def refuse_second_split() -> None:
     """A prepared DataLoader deals its batches out again, so each rank would keep 1/N of its share."""
     for frame in compat.calling_frames(_LOADERS):
@@ -73,7 +78,7 @@ class PreparedEpochs:
 
     def choose(self, epoch: int) -> None:
         epochs = self._epochs
-        if not any(frame.f_code.co_name == "__iter__" for frame in compat.calling_frames(_LOADERS)):
+        if not is_iterating():
             epochs.choose(epoch)
             return
         if epochs.epoch_calls != self._own_calls:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from loaders import compat
 from loaders.adapters import accelerate
 from loaders.epochs import Epochs, Outlook, Progress, Standing
 from loaders.order.cursor import Cursor
@@ -44,6 +45,12 @@ class StockPasses:
         self._passes_made = PerProcess(list[None])
         self.reading: PassProgress | None = None
         self.is_loaded = False  # whether the next pass goes on with `reading`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker cannot see who started it, so that is looked at on the way there."""
+        if compat.is_starting_a_process() and accelerate.is_iterating() and self._schedule.rank().world_size > 1:
+            accelerate.refuse_second_split()
+        return vars(self)
 
     def set_epoch(self, epoch: int) -> None:
         if not (self.is_loaded and self.reading and self.reading.start.epoch == epoch):

@@ -110,17 +110,23 @@ class Destination:
             return self.deliver_parcels(self._as_parcels(items))
         return map(self._move_one_by_one, items)
 
-    def deliver_parcels(self, parcels: Iterable[Parcel]) -> Iterator[Any]:
+    def deliver_singly(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Like `deliver`, but no item is taken before it is asked for."""
+        if not self.takes_parcels:
+            return self.deliver(items)
+        return self.deliver_parcels(map(partial(make_parcel, pool=self.pool.get()), items), 0)
+
+    def deliver_parcels(self, parcels: Iterable[Parcel], batches_ahead: int = _BATCHES_AHEAD) -> Iterator[Any]:
         """The device is only called from the consuming thread, so nothing disturbs a capture of a CUDA graph."""
         transfers = _Transfers(self._link.get())
         try:
-            yield from map(transfers.receive, ahead(map(transfers.send, parcels), _BATCHES_AHEAD))
+            yield from map(transfers.receive, ahead(map(transfers.send, parcels), batches_ahead))
         finally:
             transfers.wait_for_all()
 
     def _as_parcels(self, items: Iterable[Any]) -> Iterator[Parcel]:
         """Batches that were not read into parcels are copied into them, on a thread."""
-        with ThreadPoolExecutor(1, "wds-tools-pack") as thread:
+        with ThreadPoolExecutor(1, "wds-tools-parcel") as thread:
             parcels = map(partial(thread.submit, partial(make_parcel, pool=self.pool.get())), items)
             yield from map(Future.result, ahead(parcels, 1))
 
@@ -145,6 +151,8 @@ class OnDevice:
         self._iterator: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        if hasattr(self._batches, "state_dict"):
+            return self._destination.deliver_singly(self._batches)  # or its state would count what was read ahead
         return self._destination.deliver(self._batches)
 
     def __next__(self) -> Any:

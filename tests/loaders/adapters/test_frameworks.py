@@ -192,3 +192,12 @@ def test_lightning_lets_a_loader_with_its_own_epochs_go_on(rows, tmp_path):
     want = [batch for _, batch in by_hand(sixes(rows), 3)]
     assert train(save={"every_n_train_steps": 1}) == want
     assert [train(resume=step) for step in (3, 5)] == [want[3:], want[5:]]
+
+
+def test_a_second_split_is_refused_with_spawned_workers_too(rows):
+    from accelerate.data_loader import DataLoaderShard
+
+    dataset = loaders.ShardDataset(rows.dest, rank=0, world_size=2)
+    prepared = DataLoaderShard(dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    with pytest.raises(ValueError, match="would split it again"):
+        next(iter(prepared))

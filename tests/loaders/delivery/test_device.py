@@ -11,6 +11,7 @@ import webdataset as wds
 from judges import convert, copy_of, eventually, flip_tensor, keys, same, same_batches
 from stand_in import LateLink
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import loaders
 import wds_tools
@@ -186,3 +187,15 @@ def test_slots_that_other_threads_give_up_are_unpinned_by_the_training_thread(tm
     loader = loaders.Loader(dataset, device="cpu", num_workers=workers, persistent_workers=False)
     eventually(lambda: list(loader) and len(links[0].pinned) < links[0].pins)
     assert links[0].threads == {threading.current_thread()}
+
+
+def test_a_stateful_loaders_state_counts_only_what_reached_the_device(rows, links):
+    def stateful():
+        return StatefulDataLoader(loaders.ShardDataset(rows.dest, batch_size=2), batch_size=None)
+
+    first, resumed = stateful(), stateful()
+    moved = iter(loaders.to_device(first, "cpu"))
+    seen = [next(moved), next(moved)]
+    resumed.load_state_dict(first.state_dict())
+    same_batches([*seen, *loaders.to_device(resumed, "cpu")], stateful())
+    assert len(links[0].transfers) == 2
