@@ -56,6 +56,7 @@ def _trusted_certificate(folder: Path) -> Iterator[None]:
     folder.mkdir()
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=127.0.0.1"]
     command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "private.key", "-out", "public.crt"]
+    command += ["-addext", "basicConstraints=critical,CA:FALSE"]  # Rust's clients refuse an authority as a server
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     names = ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
     with mock.patch.dict(os.environ, dict.fromkeys(names, str(folder / "public.crt"))):
