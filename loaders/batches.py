@@ -46,12 +46,10 @@ class Batches(wds.DataPipeline, wds.compat.FluidInterface):
         return True
 
     def decode(self, *handlers: Any, **options: Any) -> Any:
-        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images. It runs in the
-        workers.
+        """webdataset's stage, for adopted members that arrive as bytes, such as images. It runs in the workers.
 
         Args:
-            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own handlers. Nothing is
-                unpickled.
+            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own. Nothing is unpickled.
             options: webdataset's `only` and `handler`.
         """
         return self.decoding(self, *handlers, **options)

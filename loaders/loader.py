@@ -105,12 +105,11 @@ class Loader(Skippable, wds.WebLoader):
         self._position.set_epoch(int(epoch))
 
     def decode(self, *handlers: Any, **options: Any) -> Any:
-        """webdataset's stage, for the members of adopted tars that arrive as bytes, such as images. It runs in the
-        training process.
+        """webdataset's stage, for adopted members that arrive as bytes, such as images. It runs in the training
+        process.
 
         Args:
-            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own handlers. Nothing is
-                unpickled.
+            handlers: Image specifications such as "rgb", "pil" and "torchrgb8", or your own. Nothing is unpickled.
             options: webdataset's `only` and `handler`.
         """
         return self._dataset.decoding(self, *handlers, **options)

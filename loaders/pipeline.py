@@ -25,7 +25,7 @@ from wds_tools.counting import Counting
 from wds_tools.errors import DataError
 
 
-class Noted(NamedTuple):
+class CountedBatch(NamedTuple):
     """A batch on its way to the process that counts examples and damage."""
 
     batch: Any
@@ -33,9 +33,9 @@ class Noted(NamedTuple):
     damages: tuple[Damage, ...] = ()
 
 
-def _noting(phases: Phases, selection: Selection) -> Phases:
+def _counting(phases: Phases, selection: Selection) -> Phases:
     batch = yield from phases
-    return Noted(batch, len(selection.filler) - int(np.count_nonzero(selection.filler)))
+    return CountedBatch(batch, len(selection.filler) - int(np.count_nonzero(selection.filler)))
 
 
 def read_pass(
@@ -46,7 +46,7 @@ def read_pass(
     parcel_pool: BufferPool | None = None,
     is_wanted: Callable[[], bool] | None = None,
     counting: Counting | None = None,
-) -> Iterator[Noted]:
+) -> Iterator[CountedBatch]:
     """This worker's batches from a settled `cursor` to the end of its epoch, less the first `skip` of them.
 
     With a `parcel_pool`, each comes as a parcel for a device.
@@ -58,28 +58,29 @@ def read_pass(
 
     def job_for(step: Step, plan: BatchPlan) -> Job:
         job = make_job(plan, step.reader, pool, threads=limits.threads_a_batch, as_parcel=as_parcel)
-        job.phases = _noting(job.phases, step.selection)
+        job.phases = _counting(job.phases, step.selection)
         return job
 
-    def on_error(step: Step, error: Exception) -> Noted:
+    def on_error(step: Step, error: Exception) -> CountedBatch:
         if not is_damage(error):
             raise error
         if not step.source.settings.skip_bad:
             raise _with_way_out(error, step)
         sound, damages = _without_damage(step, schedule.sources().index(step.source))
         plan = plan_batch(sound.recipe_plan(), stored_bytes_only=as_parcel)
-        (noted,) = read_ahead([job_for(sound, plan)], limits, is_wanted, counting)
-        return Noted(noted.batch, noted.examples, damages)
+        (mended,) = read_ahead([job_for(sound, plan)], limits, is_wanted, counting)
+        return CountedBatch(mended.batch, mended.examples, damages)
 
-    def job_with_way_out(step: Step, plan: BatchPlan) -> Job:
+    def guarded_job_for(step: Step, plan: BatchPlan) -> Job:
         job = job_for(step, plan)
-        if step.source.settings.skip_bad or step.catalog.revision < step.source.revision:
+        may_have_been_dropped = step.catalog.revision < step.source.revision
+        if step.source.settings.skip_bad or may_have_been_dropped:
             job.on_error = partial(on_error, step)
         return job
 
     step_at = schedule.steps_after(cursor, schedule.rank())
     numbers = range(worker.number, schedule.steps_left(cursor), worker.workers or 1)[skip:]
-    jobs = itertools.starmap(job_with_way_out, planned_steps(step_at, numbers, as_parcel))
+    jobs = itertools.starmap(guarded_job_for, planned_steps(step_at, numbers, as_parcel))
     return read_ahead(jobs, limits, is_wanted, counting)
 
 
@@ -90,7 +91,7 @@ def _with_way_out(error: Exception, step: Step) -> DataError:
     )
 
 
-def reported(schedule: Schedule, item: Noted) -> Any:
+def reported(schedule: Schedule, item: CountedBatch) -> Any:
     """The batch itself, once any damage that it has had is reported."""
     for damage in item.damages:
         schedule.sources()[damage.source].tally.report(damage, schedule.rank().rank)
@@ -148,4 +149,5 @@ def read_step(schedule: Schedule, step: Step) -> dict[str, Any]:
         if not step.source.settings.skip_bad or not is_damage(error):
             raise
     sound, damages = _without_damage(step, schedule.sources().index(step.source))
-    return dict(reported(schedule, Noted(read_now(step.source, sound.recipe_plan()), 0, damages)))
+    batch = read_now(step.source, sound.recipe_plan())
+    return dict(reported(schedule, CountedBatch(batch, 0, damages)))

@@ -14,7 +14,7 @@ from loaders.delivery.buffers import BufferPool
 from loaders.examples.damage import Damage
 from loaders.order.cursor import Cursor
 from loaders.order.hashing import key_of
-from loaders.pipeline import Noted, read_pass, reported
+from loaders.pipeline import CountedBatch, read_pass, reported
 from loaders.ranks import this_worker
 from loaders.sharing import SharedValue
 from loaders.state.description import describe
@@ -26,10 +26,10 @@ class Dropped:
     """Stands in for a batch that a stage threw away, so that workers stay in step and the count stays right."""
 
 
-def _collate(function: Callable[[Any], Any] | None, item: Noted) -> Noted:
+def _collate(function: Callable[[Any], Any] | None, item: CountedBatch) -> CountedBatch:
     if function is None or isinstance(item.batch, Dropped):
         return item
-    return Noted(function(item.batch), item.examples, item.damages)
+    return CountedBatch(function(item.batch), item.examples, item.damages)
 
 
 class _Passes(IterableDataset[Any]):
@@ -43,7 +43,7 @@ class _Passes(IterableDataset[Any]):
         self._parcel_pool = parcel_pool
         self._counts = counts
 
-    def __iter__(self) -> Iterator[Noted]:
+    def __iter__(self) -> Iterator[CountedBatch]:
         # A new worker goes by what stood when it was started, however long it took to boot.
         number, cursor = self.start.get() if self._has_had_a_pass else self.start.last_seen
         if not this_worker().workers:
@@ -51,40 +51,42 @@ class _Passes(IterableDataset[Any]):
         self._has_had_a_pass = True
         return self._items(cursor, lambda: self.abandoned.get() != number)
 
-    def _items(self, start: Cursor, is_wanted: Callable[[], bool] | None) -> Iterator[Noted]:
+    def _items(self, start: Cursor, is_wanted: Callable[[], bool] | None) -> Iterator[CountedBatch]:
         schedule = self._dataset.schedule
         parcel_pool = self._parcel_pool.get() if self._parcel_pool else None
         counting = self._counts.of_this_process()
 
-        def read(cursor: Cursor) -> Iterator[Noted]:
+        def read(cursor: Cursor) -> Iterator[CountedBatch]:
             settled = cursor if cursor is start else schedule.settled(cursor)
             return read_pass(schedule, settled, parcel_pool=parcel_pool, is_wanted=is_wanted, counting=counting)
 
         return _staged(self._dataset, start, read) if self._dataset.has_stages else read(start)
 
 
-def _staged(dataset: Batches, start: Cursor, read: Callable[[Cursor], Iterator[Noted]]) -> Iterator[Noted]:
+def _staged(
+    dataset: Batches, start: Cursor, read: Callable[[Cursor], Iterator[CountedBatch]]
+) -> Iterator[CountedBatch]:
     """What is noted of each batch goes round the stages, to be counted in the order of delivery."""
     is_counted = not compat.uncounted_stage(dataset)
     examples: list[int] = []  # of each batch that the stages have taken since they last gave an item
     damages: list[Damage] = []
 
-    def bare(item: Noted) -> Any:
+    def bare(item: CountedBatch) -> Any:
         examples.append(item.examples)
         damages.extend(item.damages)
         return item.batch
 
     for item in dataset.through_stages(start, lambda cursor: map(bare, read(cursor))):
         if is_counted:
-            yield from (Noted(Dropped(), count) for count in examples[:-1])
+            yield from (CountedBatch(Dropped(), count) for count in examples[:-1])
             del examples[:-1]
-        item = Noted(item, sum(examples), tuple(damages))
+        item = CountedBatch(item, sum(examples), tuple(damages))
         examples.clear()
         damages.clear()
         yield item
         del item  # or its memory would stay lent while the next one is read
     if damages:  # a stage has thrown their batches away
-        yield Noted(Dropped(), 0, tuple(damages))
+        yield CountedBatch(Dropped(), 0, tuple(damages))
 
 
 class Feed:
@@ -121,7 +123,7 @@ class Feed:
     def items(self, start: Cursor, examples: deque[int]) -> Iterator[Any]:
         """`examples` gains the count of each step, before its item is given."""
 
-        def bare(item: Noted) -> Any:
+        def bare(item: CountedBatch) -> Any:
             examples.append(item.examples)
             return reported(self._schedule, item)
 

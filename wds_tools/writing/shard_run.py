@@ -32,7 +32,7 @@ class ShardRun:
         self._shards: list[StoredFile] = []
         self._rows = IndexRows()
         self._metas: list[Mapping[str, Any]] = []  # of each clip, as it was given
-        self._is_mixed = False
+        self._is_mixed = False  # whether some samples were written with other columns than the rest
         self._cast_errors: dict[str, float] = {}
 
     def __enter__(self) -> "ShardRun":
@@ -58,7 +58,8 @@ class ShardRun:
     def widen(self, columns: Columns) -> None:
         """Later clips get these columns. Earlier ones catch up once, in `up_to_date`."""
         if columns is not self._columns and columns != self._columns:
-            self._is_mixed |= bool(self._metas) and not widens(self._columns, columns)
+            if self._metas and not widens(self._columns, columns):
+                self._is_mixed = True
             self._columns = columns
             self._writer.set_columns(columns)
 
@@ -75,8 +76,9 @@ class ShardRun:
 
     def receipt(self) -> Receipt:
         if self._is_mixed:
-            given = iter(self._metas)
-            self._rows.metas = [old if old is None else conform(next(given), self._columns) for old in self._rows.metas]
+            first_samples = [number for number, meta in enumerate(self._rows.metas) if meta is not None]
+            for sample, meta in zip(first_samples, self._metas, strict=True):
+                self._rows.metas[sample] = conform(meta, self._columns)
         rows = self._rows.to_arrow(self._columns)
         return Receipt(
             shards=self._shards,

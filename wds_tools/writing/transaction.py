@@ -65,7 +65,9 @@ class Transaction:
         # The job of a run that was killed after its commit. Asked for again, it must not be done twice.
         self.finished_job = claim.job if claim.decision else None
         self._base, self._damage = _parsed(self._base_bytes, self.store)
-        self._owned = {CARD, *self._base_files()} if self.has_dataset else set()
+        self._owned: set[str] = set()  # the files that this transaction may write over
+        if self.has_dataset:
+            self._owned = {CARD, *self._base_files()}
 
     def _base_files(self) -> set[str]:
         return {file.path for file in self._base.own_files()} if self._base else set()
@@ -83,6 +85,7 @@ class Transaction:
 
     @property
     def sound_base(self) -> Manifest | None:
+        """The dataset that is there, or None if there is none or its manifest is damaged."""
         return self._base
 
     def check_destination(self, *, overwrite: bool, ways: str = "--overwrite to replace it") -> None:
@@ -95,10 +98,18 @@ class Transaction:
     def check_inputs(self, inputs: Iterable[StoredPath], written: Collection[str] = ()) -> None:
         """Refuse if the command reads a file that it would replace or tidy away."""
         work = [path for path in self.sizes if path.startswith(f"{WORK}/")]
-        at_risk = {MANIFEST, *self._owned, *noted_paths(self.store), *written, *self._remains(written), *work}
+        at_risk = {
+            MANIFEST,
+            *self._owned,
+            *noted_paths(self.store),
+            *written,
+            *self._files_of_damaged_base(written),
+            *work,
+        }
         protect_inputs(inputs, self.store, at_risk)
 
     def check_free(self, paths: Collection[str]) -> None:
+        """Refuse to write over a user's file."""
         if foreign := self._foreign(paths):
             raise ValueError(
                 f"{self.store.url} has files that belong to no dataset there and would be written over: "
@@ -106,12 +117,13 @@ class Transaction:
             )
 
     def _foreign(self, paths: Collection[str]) -> list[str]:
+        """Those of `paths` that exist, and that no write of ours has made."""
         found = {path for path in paths if path in self.sizes and path not in self._owned}
         if found:
-            self._owned |= noted_paths(self.store) | self._remains(paths)
+            self._owned |= noted_paths(self.store) | self._files_of_damaged_base(paths)
         return sorted(found - self._owned)
 
-    def _remains(self, paths: Collection[str]) -> set[str]:
+    def _files_of_damaged_base(self, paths: Collection[str]) -> set[str]:
         """A damaged manifest cannot say which files are its own, so their names must do, in the folders of `paths`."""
         if not self._damage:
             return set()
@@ -150,10 +162,11 @@ class Transaction:
             spare_closed_ranks(self.store, keeps)
 
     def _take_claim(self, job: str) -> None:
+        """Join the claim of this job's other parts or ranks, or else replace whatever claim there is."""
         store = self.store
         while True:
             claim = Claim.read(store)
-            if claim.decision and claim != self._claim:
+            if claim.decision and claim != self._claim:  # another writer has committed since `look`
                 raise self._changed()
             self._check_base()
             if self._is_shared and claim.job == job and not claim.decision:
@@ -181,7 +194,7 @@ class Transaction:
     def reserve(self, paths: Collection[str], *, spare: Collection[str] = ()) -> None:
         """Note files as ours before they are written. Of the `spare` ones, only those that are free."""
         self.check_free(paths)
-        noted = {*paths, *spare, *self._remains(paths)} - set(self._foreign(spare))
+        noted = {*paths, *spare, *self._files_of_damaged_base(paths)} - set(self._foreign(spare))
         if noted:
             note_paths(self.files, self._work, noted)
             self._owned |= noted

@@ -2,10 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from wds_tools.dataset.clips import Content, content_of
 from wds_tools.dataset.opened import Dataset, no_dataset
@@ -28,7 +28,16 @@ from wds_tools.writing.transaction import Transaction
 from wds_tools.writing.writer_job import WriterJob
 from wds_tools.writing.writer_options import WriterOptions, time_rules
 
+T = TypeVar("T")
 _WAYS = "overwrite=True to replace it or append=True to add to it"
+
+
+def _for_clip(name: str, action: Callable[..., T], *arguments: Any) -> T:
+    """A fault that `action` finds is raised with the clip's name."""
+    result = attempt(f"Clip {name!r}", action, *arguments)
+    if isinstance(result, DataError):
+        raise result
+    return result
 
 
 class DatasetWriter:
@@ -212,11 +221,7 @@ class DatasetWriter:
         if self._is_closed:
             raise ValueError("This DatasetWriter is closed.")
         check_table_name(table)
-
-        checked = attempt(f"Clip {name!r}", self._check, table, name, tensors, meta)
-        if isinstance(checked, DataError):
-            raise checked
-        return checked
+        return _for_clip(name, self._check, table, name, tensors, meta)
 
     def _check(
         self, table: str, name: str, tensors: Mapping[str, Any], meta: Mapping[str, Any] | None
@@ -239,10 +244,10 @@ class DatasetWriter:
     def _check_references(self, meta: Mapping[str, Any]) -> None:
         """The numbers of other ranks are checked at the commit."""
         for column, table in self._job.references.items():
-            following = self._next_number(table)
+            own_numbers_to_come = range(self._next_number(table), 1 << 62, self._options.world_size)
             for number in leaves_of(meta.get(column)):
                 is_number = type(number) is int and 0 <= number < 1 << 62
-                if not is_number or number >= following and (number - following) % self._options.world_size == 0:
+                if not is_number or number in own_numbers_to_come:
                     raise DataError(f"{column} is {number!r:.60}, but must be a number that share() gave for {table}")
 
     def _add(self, table: str, name: str, stem: str, clip: CheckedClip, meta: dict[str, Any]) -> None:
@@ -251,10 +256,9 @@ class DatasetWriter:
                 f"{self._transaction.store.url} already holds a dataset, which lacks {name!r} in {table}. "
                 f"Choose another destination, or pass {_WAYS}."
             )
-        if self._groups and not family(table) and (fault := attempt(f"Clip {name!r}", self._groups.check, meta, table)):
-            raise fault
-        if fault := attempt(f"Clip {name!r}", self._shards.admit, table, meta):
-            raise fault
+        if self._groups and not family(table):
+            _for_clip(name, self._groups.check, meta, table)
+        _for_clip(name, self._shards.admit, table, meta)
         try:
             self._shards.add(table, self._stems.claim(stem), name, meta, clip)
         except BaseException as error:
