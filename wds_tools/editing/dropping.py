@@ -19,7 +19,7 @@ def drop_where(draft: Draft, where: Sequence[Any]) -> None:
 
 
 def drop_listed(draft: Draft, listed: UserTable) -> None:
-    chosen, notes = listed_rows(draft, listed)
+    chosen, notes = listed_rows(draft, listed, takes_paths=False)
     _drop(draft, chosen, "by id")
     draft.lines += notes
 

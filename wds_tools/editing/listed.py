@@ -10,13 +10,17 @@ from wds_tools.dataset.draft import Draft
 from wds_tools.dataset.extents import tensor_tables_of
 from wds_tools.dataset.references import references
 from wds_tools.dataset.table import Table
+from wds_tools.editing.path_keys import rows_by_path
 from wds_tools.editing.user_tables import UserTable, comparable_keys
 from wds_tools.errors import DataError
 from wds_tools.units import counted, some
 
 
-def listed_rows(draft: Draft, listed: UserTable) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The rows in each written split, dropped ones too, and notes for the summary."""
+def listed_rows(draft: Draft, listed: UserTable, *, takes_paths: bool) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The rows in each written split, dropped ones too, and notes for the summary.
+
+    With `takes_paths`, `videos/abc.mp4` may stand for the clip `abc`.
+    """
     wanted = comparable_keys(listed, pa.large_string()).drop_null().unique()
     chosen = {}
     found = []
@@ -27,6 +31,8 @@ def listed_rows(draft: Draft, listed: UserTable) -> tuple[dict[str, np.ndarray],
     unknown = wanted.filter(pc.invert(pc.is_in(wanted, pa.concat_arrays(found))))
     if len(unknown):
         unknown = _choose_by_keys(draft, unknown, chosen)
+    if len(unknown) and takes_paths:
+        unknown = unknown.filter(pc.invert(pc.is_in(unknown, _choose_by_paths(draft, wanted, listed.name, chosen))))
     if len(wanted) and len(unknown) == len(wanted):
         raise DataError(
             f"{listed.name} names no clip of the dataset. It has {wanted[:3].to_pylist()!r:.200}, and the dataset "
@@ -60,3 +66,13 @@ def _choose_by_keys(draft: Draft, keys: Any, chosen: dict[str, np.ndarray]) -> A
                 rows.append(users[np.isin(numbers, rows_with_keys(dataset.table(shared)))])
         chosen[split.name] = np.unique(np.concatenate([chosen[split.name], *rows]))
     return keys.filter(pc.invert(pc.is_in(keys, pa.concat_arrays(found))))
+
+
+def _choose_by_paths(draft: Draft, paths: Any, list_name: str, chosen: dict[str, np.ndarray]) -> Any:
+    """Add to `chosen` the clips that these paths name, and return the paths that name one."""
+    ids = [split.table.clip_column("clip") for split in draft.splits]
+    positions = rows_by_path(pa.concat_arrays(ids), paths, list_name)
+    by_split = np.split(np.asarray(positions.is_valid()), np.cumsum(list(map(len, ids)))[:-1])
+    for split, is_named in zip(draft.splits, by_split, strict=True):
+        chosen[split.name] = np.union1d(chosen[split.name], np.flatnonzero(is_named))
+    return paths.take(positions.drop_null())

@@ -29,7 +29,7 @@ def split_listed(draft: Draft, lists: Mapping[str, UserTable], group_by: str | N
     chosen = {}
     notes = []
     for name, listed in lists.items():
-        rows, own_notes = listed_rows(draft, listed)
+        rows, own_notes = listed_rows(draft, listed, takes_paths=True)
         chosen[name] = _mask(draft, rows)
         notes += own_notes
     _move_with_groups(draft, chosen, group_by, "by id")

@@ -121,13 +121,16 @@ class Life(RuleBasedStateMachine):
 
     # Editing
 
-    @rule(data=st.data())
-    def add_column(self, data):
+    @rule(data=st.data(), update=st.booleans())
+    def add_column(self, data, update):
         values = data.draw(st.dictionaries(st.sampled_from(sorted(self.clips)), st.integers(0, 3), min_size=1))
         with wds_tools.edit(self.dest) as change:
-            change.add_columns({"clip": list(values), "score": list(values.values())}, replace=True)
+            change.add_columns(
+                {"clip": list(values), "score": list(values.values())}, replace=not update, update=update
+            )
         for clip_id, clip in self.clips.items():
-            clip.pop("score", None)
+            if not update:
+                clip.pop("score", None)
             clip.update({"score": values[clip_id]} if clip_id in values else {})
         self.hidden = self.hidden - {"score"}
         self.commit()
@@ -171,6 +174,18 @@ class Life(RuleBasedStateMachine):
             self.take_splits(train)
             moved = [self.clips[clip_id] for clip_id in train - self.in_train()]
             assert len({clip["film"] for clip in moved if clip["split"] == name}) == round(0.4 * len(films))
+            self.is_grouped = True
+            self.commit()
+
+    @rule(name=st.sampled_from(["val", "test"]), data=st.data())
+    def split_by_list(self, name, data):
+        listed = data.draw(st.sampled_from(sorted(self.clips)))
+        film = {clip_id for clip_id, clip in self.clips.items() if clip["film"] == self.clips[listed]["film"]}
+        if self.clips[listed]["split"] != name and self.in_train() - film:
+            with wds_tools.edit(self.dest) as change:
+                change.split({name: [listed]}, group_by=None if self.is_grouped else "film")
+            for clip_id in film:
+                self.clips[clip_id]["split"] = name
             self.is_grouped = True
             self.commit()
 

@@ -89,7 +89,7 @@ def test_an_update_that_joins_a_held_out_group_is_held_out(tmp_path):
 
 def test_a_list_or_a_filter_holds_out_whole_groups_and_appends_follow(tmp_path):
     dest = small_datasets.write(tmp_path / "d", range(11))
-    (tmp_path / "ids.txt").write_text("c9\nmissing\n")
+    (tmp_path / "ids.txt").write_text("videos/c9.mp4\nmissing\n")
     said = run("split", dest, "val", "--clips", tmp_path / "ids.txt", "--group-by", "film")
     assert "1 for having the film" in said and "1 id matched no clip" in said
     small_datasets.write(dest, [11, 12], append=True)
