@@ -29,6 +29,8 @@ _QUOTA_FILES = [
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
 ]
+# Ctrl-C may land on any thread. The main thread then hears of it only when it wakes, so it never sleeps for long.
+_WAKE_SECONDS = 0.2
 _TASKS_ON_THIS_MACHINE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
 
@@ -103,6 +105,12 @@ def progress_bar(what: str, total: int | None, shown: bool, unit: str = "B") -> 
     return tqdm(desc=what, total=total, unit=unit, unit_scale=True, leave=False, disable=None if shown else True)
 
 
+def _result_of(future: Future[R]) -> R:
+    while not future.done():
+        wait([future], timeout=_WAKE_SECONDS)
+    return future.result()
+
+
 def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
     """`map` in order, never more than two items a thread ahead. After an error or Ctrl-C, no further item begins."""
     stop = threading.Event()
@@ -112,9 +120,9 @@ def map_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 8
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) >= 2 * threads:
-                yield pending.popleft().result()
+                yield _result_of(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result_of(pending.popleft())
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         stop.set()
@@ -167,7 +175,8 @@ def map_processes(
             running |= {pool.submit(_call, item): item for item in islice(waiting, 2 * workers - len(running))}
             if not running:
                 return
-            for future in wait([*running][:1] if in_order else running, return_when=FIRST_COMPLETED).done:
+            awaited = [*running][:1] if in_order else running
+            for future in wait(awaited, _WAKE_SECONDS, FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     except BrokenProcessPool:
         raise StoreError(

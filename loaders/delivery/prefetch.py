@@ -182,12 +182,11 @@ class _Window:
         return oldest
 
     def _wait_for(self, pending: _Pending, batches: int, is_wanted: Callable[[], bool] | None) -> None:
-        seconds = _LOOK_UP_SECONDS if is_wanted else None
         self._watch.awaited = pending.reading, time.monotonic()
         while not pending.is_done():
             if is_wanted and not is_wanted():
                 raise PassAbandonedError
-            self._threads.wait_until(pending.is_done, works=self._limits.caller_works, seconds=seconds)
+            self._threads.wait_until(pending.is_done, works=self._limits.caller_works, seconds=_LOOK_UP_SECONDS)
             self.fill(batches)
         self._watch.awaited = None
 

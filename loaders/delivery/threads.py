@@ -66,7 +66,7 @@ class ReadingThreads:
         with self._has_news:
             self._has_news.notify()
 
-    def wait_until(self, is_done: Callable[[], bool], *, works: bool, seconds: float | None) -> None:
+    def wait_until(self, is_done: Callable[[], bool], *, works: bool, seconds: float) -> None:
         """Returns when there may be news: after running one task if the caller `works`, or after `seconds`."""
         with self._has_news:
             if is_done():
