@@ -39,22 +39,32 @@ class Outlook:
 
     standing: Standing
     next_weights: Weights | None = None  # of a mix; no pass has begun with them yet
-    is_chosen: bool = False  # whether `set_epoch` put it there, and nothing has moved it since
     is_read_elsewhere: bool = False  # by a Loader or by workers, so that the dataset cannot tell how far
     calls: int = 0  # of `set_epoch` and `set_weights`
     epoch_calls: int = 0
     stock_passes: tuple[Any, ...] = ()  # the latest, for their workers to find
 
 
+@dataclass(frozen=True)
+class LoaderStart:
+    """What a new Loader goes on from: the Loader before it, or the dataset's `set_epoch` and `set_weights`."""
+
+    standing: Standing
+    next_weights: Weights | None = None
+    is_chosen: bool = False  # whether `set_epoch` put it there, and no Loader has moved it since
+
+
 class Epochs:
     """A dataset and its staged copies have one between them. `fetch`, stock loaders and new Loaders go by it.
 
     Loaders leave their epoch here, but once they are made they follow only the dataset's own `set_epoch` and
-    `set_weights`. So no Loader moves another.
+    `set_weights`. So no Loader moves another. Nor does a stock pass move any Loader: one rank alone may go through
+    the dataset before training, and must still start in the same epoch as the others.
     """
 
     def __init__(self, start: Cursor) -> None:
         self.shared = SharedValue(Outlook(Standing(start)))
+        self.for_new_loaders = LoaderStart(Standing(start))
         # What the Loaders of this process follow. They ask at every step.
         self.epoch_calls = 0
         self.calls_for_other_epochs = 0  # how many had been made when the chosen epoch last changed
@@ -80,9 +90,10 @@ class Epochs:
             self.calls_for_other_epochs = self.epoch_calls
         self.epoch_calls += 1
         self.chosen_epoch = epoch
+        start = self.for_new_loaders.standing.start.at_epoch(epoch)
+        self.for_new_loaders = replace(self.for_new_loaders, standing=Standing(start), is_chosen=True)
         self.update(
             standing=Standing(self.current.at_epoch(epoch)),
-            is_chosen=True,
             is_read_elsewhere=False,
             calls=self.epoch_calls + self.weight_calls,
             epoch_calls=self.epoch_calls,
@@ -91,4 +102,5 @@ class Epochs:
     def choose_weights(self, weights: Weights) -> None:
         self.weight_calls += 1
         self.chosen_weights = weights
+        self.for_new_loaders = replace(self.for_new_loaders, next_weights=weights)
         self.update(next_weights=weights, calls=self.epoch_calls + self.weight_calls)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from loaders.epochs import Epochs, Progress, Standing
+from loaders.epochs import Epochs, LoaderStart, Progress, Standing
 from loaders.order.cursor import Cursor
 from loaders.schedule import Schedule
 from loaders.state.saved import NextWeights, Saved, TrainerEpoch
@@ -23,10 +23,10 @@ class Position:
         self._epochs = epochs
         self._epoch_calls_heard = epochs.epoch_calls
         self._weight_calls_heard = epochs.weight_calls
-        outlook = epochs.outlook  # a Loader that is made anew each epoch goes on from the one before it
-        self._standing = outlook.standing.following(is_shuffled=schedule.is_shuffled)
-        self._next_weights = NextWeights(outlook.next_weights) if outlook.next_weights else None
-        self._is_chosen = outlook.is_chosen
+        before = epochs.for_new_loaders  # a Loader that is made anew each epoch goes on from the one before it
+        self._standing = before.standing.following(is_shuffled=schedule.is_shuffled)
+        self._next_weights = NextWeights(before.next_weights) if before.next_weights else None
+        self._is_chosen = before.is_chosen
         self._is_loaded = False  # whether the standing's start is a loaded position
         self._pass: Pass | None = None
         self._steps_done = 0
@@ -164,9 +164,11 @@ class Position:
         standing = self._standing
         is_a_look = standing.progress is Progress.BEGUN and self._steps_done < 2
         progress = Progress.UNUSED if is_a_look else standing.progress
+        told = replace(standing, start=standing.start.at_epoch(standing.start.epoch), progress=progress)
+        next_weights = self._next_weights.weights if self._next_weights else None
+        self._epochs.for_new_loaders = LoaderStart(told, next_weights)
         self._epochs.update(
-            standing=replace(standing, start=standing.start.at_epoch(standing.start.epoch), progress=progress),
-            next_weights=self._next_weights.weights if self._next_weights else None,
-            is_chosen=False,
+            standing=told,
+            next_weights=next_weights,
             is_read_elsewhere=standing.start.has_begun or self._steps_done > 0,
         )

@@ -137,4 +137,4 @@ class StockPasses:
             is_news = (epoch, progress.value) > (standing.start.epoch, standing.progress.value)
             if is_news and outlook.epoch_calls == record.epoch_calls:
                 standing = replace(standing, start=standing.start.at_epoch(epoch), progress=progress)
-                self._epochs.update(standing=standing, is_chosen=False)
+                self._epochs.update(standing=standing)

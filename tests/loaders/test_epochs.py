@@ -283,6 +283,13 @@ def test_a_loader_that_is_made_anew_goes_on_with_the_next_epoch(rows):
     assert got == [keys(dataset(rows, epoch)) for epoch in (3, 4, 5)]
 
 
+def test_a_rank_that_alone_went_through_the_dataset_still_trains_in_step_with_the_others(rows):
+    first, second = (dataset(rows, 3, rank=rank, world_size=2) for rank in range(2))
+    assert keys(first) != keys(first)  # such as for statistics, before training
+    got = keys(loaders.Loader(first)) + keys(loaders.Loader(second))
+    assert got == [key for rank in range(2) for key in keys(dataset(rows, 3, rank=rank, world_size=2))]
+
+
 @pytest.mark.parametrize("options", [{}, {"bucket": True}])
 def test_even_fills_every_batch_with_whole_flagged_examples(rows, options):
     ranks = [dataset(rows, batch_size=5, rank=rank, world_size=4, even=True, **options) for rank in range(4)]
