@@ -65,8 +65,13 @@ def _abandon(options: Options) -> object:
 
 
 def _validate(options: Options) -> object:
+    from wds_tools.sources.user_code import NamedFunction
     from wds_tools.validating.run import InvalidError, validate
 
+    if name := options.pop("dataset"):
+        if options["against"]:
+            raise ValueError("--against and --dataset each name the source. Pass one of them.")
+        options["against"] = NamedFunction(name)
     as_json = options.pop("json")
     try:
         report = validate(**options)
@@ -351,6 +356,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="use sizes and the index only")
     add("--values", action="store_true", help="also find NaN, Inf, all-zero tensors and odd shapes")
     add("--against", metavar="SOURCE", help="also prove that every tensor equals the source's")
+    add("--dataset", metavar="MODULE:FUNCTION", help="the same, for the torch Dataset that this function returns")
     add("--encoding", metavar="NAME", help="of the source's text files (default: the one it was converted with)")
     add("--workers", type=int, metavar="N", help="processes (default: one a core)")
     add("--json", action="store_true", help="print the report as JSON")

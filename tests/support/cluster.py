@@ -120,7 +120,7 @@ class Cluster(ExitStack):
         _, (fd,), _, _ = socket.recv_fds(channel, 1, 1)
         context = multiprocessing.get_context("fork")
         with socket.socket(fileno=fd) as listener:
-            relay = context.Process(target=relay_forever, args=(listener, store_port, 0, Traffic()))
+            relay = context.Process(target=relay_forever, args=(listener, store_port, 0, 0, Traffic()))
             relay.start()
         self.callback(relay.join)
         self.callback(relay.kill)

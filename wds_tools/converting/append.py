@@ -5,6 +5,7 @@ from typing import Any
 
 from wds_tools.converting.differences import changed_entries, how_it_differs, leaked_entries, moved_entries
 from wds_tools.converting.following import moves_to_follow
+from wds_tools.converting.former_clips import part_from_former
 from wds_tools.converting.matching import Match, Matcher, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.scan import Scan, skippable
@@ -47,7 +48,7 @@ def keep_new(
     for entry in scan.entries:
         entry.table = entry.table_if_appended or entry.table
     matcher = Matcher(dataset, stored, workers=workers or default_workers(scan.entries), progress=progress)
-    matches = matcher.match(source, scan.entries)
+    matches, former = part_from_former(source, dataset, matcher, matcher.match(source, scan.entries))
     moves = []
     if isinstance(source, StoredDatasets):
         moves = moves_to_follow(source, dataset, matches, matcher.unmatched())
@@ -68,7 +69,10 @@ def keep_new(
             raise skippable(fault)
 
     held = sum(bool(match.stored) and not match.entry.table.startswith(SHARED) for match in matches)
-    scan.notes.append(f"The dataset already has {counted(held, 'clip')} of this source.")
+    if held:
+        scan.notes.append(f"The dataset already has {counted(held, 'clip')} of this source.")
+    if former:
+        scan.notes.append(f"Passed over {counted(len(former), 'clip')} that edits dropped or changed before a repack.")
     if repeats := [match.entry.id for match in matches if _repeats_an_id(match)]:
         scan.notes.append(f"Added as new clips, with the id of a stored one but other content: {some(repeats)}.")
     return moves

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from wds_tools.converting.append import OF_THE_FILES, check_same_options, keep_new
+from wds_tools.converting.former_clips import encode_former_clips, left_behind, read_former_clips
 from wds_tools.converting.matching import StoredClips
 from wds_tools.converting.on_ray import map_ray
 from wds_tools.converting.plan import ShardPlan, Task, default_workers, make_plan
@@ -15,13 +16,14 @@ from wds_tools.converting.tasks import TaskWriter
 from wds_tools.dataset.opened import Dataset
 from wds_tools.errors import DataError
 from wds_tools.format import shrinking
-from wds_tools.format.files import CARD, SHARED, index_path
+from wds_tools.format.files import CARD, SHARED, StoredFile, former_clips_path, index_path
 from wds_tools.format.manifest import CUSTOM, DEFAULT_SHARD_SIZE, Manifest
 from wds_tools.format.shrinking import Shrinking
 from wds_tools.processes import map_processes, map_threads, progress_bar
 from wds_tools.sources import describe, input_files
 from wds_tools.sources.base import Source
 from wds_tools.sources.datasets import StoredDatasets
+from wds_tools.sources.exported import Exported
 from wds_tools.sources.user_dataset import UserDataset
 from wds_tools.units import counted, require_integer, show_size, some
 from wds_tools.writing.claim import NewFiles
@@ -105,7 +107,26 @@ class Conversion:
                 progress=settings.progress,
             )
         self._notes += scan.notes + _split_notes(scan, settings.append)
-        return make_plan(self._manifest, scan.entries, stored)
+        return make_plan(self._with_former_clips(), scan.entries, stored)
+
+    @cached_property
+    def _former_clips(self) -> tuple[StoredFile, bytes] | None:
+        """The file of those that a repack must remember, unless its destination does already."""
+        if not isinstance(self._source, StoredDatasets):
+            return None
+        former = left_behind(self._source)
+        if self._existing:
+            former -= read_former_clips(self._existing)
+        if not former:
+            return None
+        data = encode_former_clips(former)
+        revision = self._manifest.revision
+        return StoredFile.holding(data, path=former_clips_path(revision), rows=former.total(), revision=revision), data
+
+    def _with_former_clips(self) -> Manifest:
+        if not self._former_clips:
+            return self._manifest
+        return replace(self._manifest, former_clips=(*self._manifest.former_clips, self._former_clips[0]))
 
     def _journal(self, transaction: Transaction) -> Journal:
         return Journal(
@@ -181,8 +202,12 @@ class Conversion:
             )
         paths = [CARD, *(path for task in self._plan.tasks for path in task.shards)]
         paths += {index_path(task.table, journal.manifest.revision) for task in self._plan.tasks}
+        paths += [self._former_clips[0].path] if self._former_clips else []
         transaction.check_inputs(input_files(self._source), paths)
         journal.begin(transaction, paths)
+        if self._former_clips:
+            file, data = self._former_clips
+            transaction.files.write(transaction.files.place(file.path), data)
         transaction.files.write(PLAN, journal.encode())
         return journal
 
@@ -239,7 +264,7 @@ def _next_manifest(source: Source, existing: Dataset | None, settings: Conversio
     recorded = Shrinking.recorded(before)
     given = settings.shrinking
     options |= Shrinking(given.shrink or recorded.shrink, recorded.cast | given.cast).as_options()
-    group_by = source.groupings if isinstance(source, StoredDatasets) else []
+    group_by = source.groupings if isinstance(source, StoredDatasets | Exported) else []
     if not existing:
         return Manifest(layout=layout, options=options, inputs=inputs, group_by=tuple(group_by))
     check_same_options(existing.manifest, layout, options)

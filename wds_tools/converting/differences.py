@@ -54,8 +54,8 @@ def moved_entries(
             suspects.append((entry, across))
 
     to_read = [(entry, {clip.span for clip in clips}) for entry, clips in suspects]
-    for (entry, clips), digests in zip(suspects, matcher.digests(source, to_read), strict=True):
-        yield from ((entry, clip) for clip in clips if clip.digest in digests)
+    for (entry, clips), digests in zip(suspects, matcher.digests_by_span(source, to_read), strict=True):
+        yield from ((entry, clip) for clip in clips if (clip.span, clip.digest) in digests)
 
 
 def changed_entries(source: Source, matcher: Matcher, matches: Sequence[Match]) -> Iterator[tuple[Entry, StoredClip]]:
@@ -76,5 +76,5 @@ def changed_entries(source: Source, matcher: Matcher, matches: Sequence[Match]) 
 
     by_digest = {clip.digest: clip for clip in left_over.values()}
     to_read = [(entry, {clip.span for clip in namesakes}) for entry, namesakes in suspects if entry.size]
-    for (entry, _), digests in zip(to_read, matcher.digests(source, to_read), strict=True):
-        yield from ((entry, by_digest[digest]) for digest in digests if digest in by_digest)
+    for (entry, _), digests in zip(to_read, matcher.digests_by_span(source, to_read), strict=True):
+        yield from ((entry, by_digest[digest]) for _, digest in digests if digest in by_digest)

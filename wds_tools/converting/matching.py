@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -115,9 +115,7 @@ def _digests(clip: CheckedClip, spans: set[int], shrinking: Shrinking, *, may_be
     return _Read([*as_it_is, *((span, clip_digest(clip, span)) for span in spans)], clip.meta)
 
 
-def _read_jobs(source: Source, shrinking: Shrinking, jobs: list[_Comparison]) -> list[_Read | DataError]:
-    """A repack may have stored its clips as they were, and not as its options would."""
-    digests = partial(_digests, shrinking=shrinking, may_be_as_it_is=isinstance(source, StoredDatasets))
+def _read_jobs(source: Source, digests: Callable[..., _Read], jobs: list[_Comparison]) -> list[_Read | DataError]:
     results: list[_Read | DataError] = []
     for job, clip in zip(jobs, read_clips(source, [job.entry for job in jobs]), strict=True):
         results.append(clip if isinstance(clip, DataError) else attempt(job.entry.origin, digests, clip, job.spans))
@@ -149,6 +147,7 @@ class Matcher:
     def __init__(self, dataset: Dataset, stored: StoredClips, *, workers: int, progress: bool) -> None:
         self._stored = stored.by_id
         self._shrinking = Shrinking.recorded(dataset.manifest.options)
+        self._has_former_clips = bool(dataset.manifest.former_clips)
         self._workers = workers
         self._progress = progress
         self._columns = {family(name): info.columns for name, info in dataset.manifest.tables.items()}
@@ -156,6 +155,7 @@ class Matcher:
         self._by_meta: dict[tuple[str, str], dict[int, _LookAlikes]] = {}
         self._spans: dict[tuple[str, str], set[int]] = {}
         self._taken: set[str] = set()
+        self._revealed: dict[str, dict[str, Any]] = {}  # by origin: metadata that only reading gave, for messages
 
     def unmatched(self) -> list[StoredClip]:
         return [clip for clips in self._stored.values() for clip in clips if clip.key not in self._taken]
@@ -176,22 +176,25 @@ class Matcher:
             if same := next(filter(None, queues), None):
                 clip = matches[number].stored = same.popleft()
                 self._taken.add(clip.key)
+            elif read.meta:
+                self._revealed[entries[number].origin] = read.meta
         return matches
 
-    def digests(self, source: Source, entries: Sequence[tuple[Entry, set[int]]]) -> list[list[int]]:
+    def digests_by_span(self, source: Source, entries: Sequence[tuple[Entry, set[int]]]) -> list[list[tuple[int, int]]]:
         """Of each entry's tensors, in spans of each of its lengths. An entry that cannot be read has none."""
         jobs = [_Comparison(number, entry, spans) for number, (entry, spans) in enumerate(entries)]
-        digests: list[list[int]] = [[] for _ in jobs]
+        digests: list[list[tuple[int, int]]] = [[] for _ in jobs]
         for number, read in self._read(source, jobs).items():
             if not isinstance(read, DataError):
-                digests[number] = [digest for _, digest in read.digests]
+                digests[number] = read.digests
         return digests
 
     def both_metadata(self, entry: Entry, clip: StoredClip) -> tuple[dict[str, Any], dict[str, Any]]:
         """The entry's and the clip's, in one form."""
         given = attempt(entry.origin, linked_meta, entry, self._rows)
         stored = restore(clip.meta, self._columns[family(clip.table)])
-        return entry.meta if isinstance(given, DataError) else given, stored
+        scanned = entry.meta if isinstance(given, DataError) else given
+        return scanned | self._revealed.get(entry.origin, {}), stored
 
     def _unscanned_spans(self, source: Source, match: Match) -> set[int]:
         """A user's source may reveal more metadata when it is read, so every namesake could be this entry."""
@@ -225,7 +228,10 @@ class Matcher:
     def _read(self, source: Source, jobs: list[_Comparison]) -> dict[int, _Read | DataError]:
         digests: dict[int, _Read | DataError] = {}
         fork = getattr(source, "fork_safe", True)
-        read_jobs = partial(_read_jobs, source, self._shrinking)
+        # A repack may have stored or remembered its clips as they were, and not as its options would.
+        may_be_as_it_is = isinstance(source, StoredDatasets) or self._has_former_clips
+        digests_of = partial(_digests, shrinking=self._shrinking, may_be_as_it_is=may_be_as_it_is)
+        read_jobs = partial(_read_jobs, source, digests_of)
         workers = 1 if isinstance(source, UserDataset) else self._workers  # it has its own
         with progress_bar("compare", sum(job.entry.size for job in jobs), self._progress) as bar:
             for run, results in map_processes(read_jobs, _runs(jobs), workers, fork=fork):

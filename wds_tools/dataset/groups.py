@@ -28,6 +28,12 @@ def has_grouping(table: Table, grouping: str) -> bool:
     return grouping in CLIP_COLUMNS or stored_column(table.info.columns, grouping) is not None
 
 
+def kept_groupings(dataset: Dataset) -> list[str]:
+    """Those that a copy of its clips must remember, as clips say nothing of the splits that placed them."""
+    table = dataset.table(dataset.splits[0])
+    return [grouping for grouping in dataset.manifest.groupings if has_grouping(table, grouping)]
+
+
 def group_values(table: Table, grouping: str) -> Any:
     """Each clip's group, in the type of its column. All are null if the table lacks that column."""
     if not has_grouping(table, grouping):

@@ -361,3 +361,6 @@ class Table:
 
     def samples(self, start: int, stop: int) -> Iterator[Sample]:
         return samples_from_arrow(self.index.slice(start, stop - start))
+
+    def samples_where(self, is_wanted: np.ndarray) -> Iterator[Sample]:
+        return samples_from_arrow(self.index.filter(is_wanted))

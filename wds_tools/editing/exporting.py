@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from wds_tools.dataset.cells import repeated_values
 from wds_tools.dataset.clips import ClipReader, restored
+from wds_tools.dataset.groups import kept_groupings
 from wds_tools.dataset.opened import Dataset, open_dataset
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
@@ -28,7 +29,7 @@ from wds_tools.format.shard_writer import BLOCK, MAX_MEMBER_BYTES, SAMPLE_OVERHE
 from wds_tools.format.tensors import RawTensor
 from wds_tools.names import renamed_apart
 from wds_tools.processes import default_workers, map_processes, map_threads, progress_bar
-from wds_tools.sources.datasets import check_adopted
+from wds_tools.sources.datasets import check_adopted, kept_options
 from wds_tools.storage import Location, StorageOptions, Store, open_store
 from wds_tools.units import counted, some
 from wds_tools.writing.summary import Summary
@@ -81,6 +82,7 @@ def export(
         for table in tables:
             _check_ids(table)
     note = {"dataset": source.fingerprint, "revision": source.revision, "to": to}
+    note |= {"group_by": kept_groupings(source), "time_axis": kept_options(source).get("time_axis", [])}
     resumes = _begin(source, store, note)
 
     tasks = [task for table in tables for task in _tasks(source, table, to)]

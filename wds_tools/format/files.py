@@ -11,7 +11,9 @@ SHARED = "shared/"
 ADDED = "added/"  # tables of tensors that an edit joined to the clips
 _TABLE_NAME = re.compile(r"(shared/)?(?!(?:index|shared)$)[A-Za-z0-9][A-Za-z0-9_]{0,63}")
 _STAGED = re.compile(r"(.+/)\.(.+)\.\w+\.staged")
-_OWN_NAME = re.compile(rf"(shared/|added/)?\w+/\d{{6,}}\.tar|index/[\w-]+(\.\d+)?\.parquet|edits/\d+\.parquet|{CARD}")
+_OWN_NAME = re.compile(
+    rf"(shared/|added/)?\w+/\d{{6,}}\.tar|index/[\w-]+(\.\d+)?\.parquet|edits/(former-)?\d+\.parquet|{CARD}"
+)
 
 
 def check_table_name(name: str) -> None:
@@ -48,6 +50,10 @@ def first_revision_in(joined_path: str) -> int:
 
 def edit_path(number: int) -> str:
     return f"edits/{number:06d}.parquet"
+
+
+def former_clips_path(revision: int) -> str:
+    return f"edits/former-{revision}.parquet"
 
 
 def staged_path(path: str, tag: str = "new") -> str:

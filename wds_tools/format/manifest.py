@@ -87,6 +87,7 @@ class Manifest:
     tables: dict[str, TableInfo] = field(default_factory=dict)
     edits: tuple[Edit, ...] = ()
     group_by: tuple[str, ...] = ()  # what the splits of the datasets that were repacked into this one went by
+    former_clips: tuple[StoredFile, ...] = ()  # hashes of the clips that the edits of those datasets dropped or changed
 
     @cached_property
     def overlay(self) -> Overlay:
@@ -181,7 +182,7 @@ class Manifest:
         own_tables = [info for name, info in self.tables.items() if not self.holds_foreign_tars(name)]
         files = [shard for info in own_tables for shard in info.shards]
         files += [file for info in self.tables.values() for file in (*info.index, *info.joined_index)]
-        return files + [edit.file for edit in self.edits if edit.file]
+        return [*files, *(edit.file for edit in self.edits if edit.file), *self.former_clips]
 
     def at(self, revision: int) -> "Manifest":
         if type(revision) is not int or not 1 <= revision <= self.revision:
@@ -189,7 +190,8 @@ class Manifest:
         tables = {name: info.at(revision) for name, info in self.tables.items()}
         tables = {name: info for name, info in tables.items() if info.shards}
         edits = tuple(edit for edit in self.edits if edit.revision <= revision)
-        return replace(self, revision=revision, tables=tables, edits=edits)
+        former_clips = tuple(file for file in self.former_clips if file.revision <= revision)
+        return replace(self, revision=revision, tables=tables, edits=edits, former_clips=former_clips)
 
     def to_json(self) -> dict[str, Any]:
         document = {"format": "wds-tools", "format_version": self.format_version, "fingerprint": self.fingerprint}
@@ -199,8 +201,9 @@ class Manifest:
             for name in ("joined_index", "numbered_by_id", "columns_since", "has_format_3_samples", "cast_errors"):
                 if not table[name]:
                     del table[name]
-        if not self.group_by:
-            del document["group_by"]
+        for name in ("group_by", "former_clips"):
+            if not document[name]:
+                del document[name]
         if self.edits:
             document["edits"] = list(map(_edit_json, self.edits))
         train = self.tables.get("train", TableInfo()).shards

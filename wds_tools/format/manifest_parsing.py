@@ -15,6 +15,7 @@ from wds_tools.format.files import (
     check_table_name,
     edit_path,
     family,
+    former_clips_path,
     index_path,
     joined_index_path,
     shard_path,
@@ -78,6 +79,7 @@ def manifest_from_json(document: Any, name: str) -> Manifest:
             tables=tables,
             edits=tuple(_with_grouping(edit, layout, tables) for edit in edits),
             group_by=group_by,
+            former_clips=_former_clips(document, revision),
         )
         _need(document.get("fingerprint") == manifest.fingerprint, "the fingerprint or a shard's checksum")
         _need(version == manifest.format_version, "format_version")
@@ -95,6 +97,13 @@ def _get(document: Any, name: str, kind: type) -> Any:
     value = document.get(name) if isinstance(document, dict) else None
     _need(type(value) is kind and (not isinstance(value, int) or 0 <= value < 1 << 62), name)
     return value
+
+
+def _former_clips(document: Any, revision: int) -> tuple[StoredFile, ...]:
+    listed = _get(document, "former_clips", list) if "former_clips" in document else []
+    files = tuple(_file(each, revision) for each in listed)
+    _need(all(file.path == former_clips_path(file.revision) for file in files), "a path of former_clips")
+    return files
 
 
 def _table(name: str, document: Any, layout: str, revision: int) -> TableInfo:

@@ -99,7 +99,9 @@ def input_files(source: Source) -> Iterator[StoredPath]:
 
 def describe(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     """A source's options as a manifest keeps them: the plain ones, and the files relative to the source."""
-    if isinstance(source, StoredDatasets | UserDataset):
+    if isinstance(source, StoredDatasets):
+        return source.options(), source.datasets[0].manifest.inputs  # which an append of their source needs
+    if isinstance(source, UserDataset):
         return source.options(), {}
     if not isinstance(source, Layout):
         return {}, {}

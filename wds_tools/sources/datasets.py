@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from wds_tools.dataset.clips import ClipReader, clip_digest, restored
-from wds_tools.dataset.groups import group_labels, has_grouping, known_groups
+from wds_tools.dataset.groups import group_labels, kept_groupings, known_groups
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.table import Table
 from wds_tools.dataset.where import select_clips
@@ -42,7 +42,7 @@ class StoredDatasets:
         if shuffle is not None:
             require_integer("shuffle, which is a seed,", shuffle, 0)
         self.datasets = datasets
-        self._where = where
+        self.where = where
         self._seed = shuffle
         self._by_shape = by_shape
         self.appends_to: Dataset | None = None
@@ -57,11 +57,7 @@ class StoredDatasets:
         first = self.datasets[0]
         if first.layout == ADOPTED:
             return {}
-        options = dict(first.manifest.options)
-        overlay = first.manifest.overlay
-        if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
-            table = first.table(first.splits[0])
-            options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
+        options = kept_options(first)
         if len({dataset.manifest.options.get("span") for dataset in self.datasets}) > 1:
             options["span"] = None
         for name in shrinking.OPTIONS:  # so that one dataset's cast never rounds another's clips
@@ -71,12 +67,7 @@ class StoredDatasets:
 
     @property
     def groupings(self) -> list[str]:
-        """Those that the new dataset must remember, as its tars say nothing of the splits that made it."""
-        found = []
-        for dataset in self.datasets:
-            table = dataset.table(dataset.splits[0])
-            found += [grouping for grouping in dataset.manifest.groupings if has_grouping(table, grouping)]
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(chain.from_iterable(map(kept_groupings, self.datasets))))
 
     def _with_groups_whole(self, part: Chosen) -> list[str]:
         """The split of each of these clips. A clip or group that one of the datasets holds out is held out from all."""
@@ -98,9 +89,9 @@ class StoredDatasets:
         chosen = []
         for number, dataset in enumerate(self.datasets):
             for table in map(dataset.table, dataset.splits):
-                chosen.append(Chosen(number, table, select_clips(table, self._where)))
+                chosen.append(Chosen(number, table, select_clips(table, self.where)))
         if not any(len(each.rows) for each in chosen):
-            raise ValueError(f"No clip matches where={self._where!r:.200}.")
+            raise ValueError(f"No clip matches where={self.where!r:.200}.")
         shared = SharedRows(self.datasets, chosen, self.appends_to)
         for part, ids in shared.kept:
             for entry, new_id in zip(self._entries(part), ids, strict=True):
@@ -144,6 +135,16 @@ class StoredDatasets:
             run = list(members)
             for entry, clip in zip(run, reader.read_quickly([entry.ref[2] for entry in run]), strict=True):
                 yield clip or attempt(entry.origin, reader.read, entry.ref[2])
+
+
+def kept_options(dataset: Dataset) -> dict[str, Any]:
+    """Those that it was made with, and the time axes that its tensors have after edits."""
+    options = dict(dataset.manifest.options)
+    overlay = dataset.manifest.overlay
+    if "time_axis" in options and (overlay.tensors or overlay.hidden_tensors):
+        table = dataset.table(dataset.splits[0])
+        options["time_axis"] = [axis.as_rule() for axis in table.time_axes(np.arange(len(table))).values()]
+    return options
 
 
 def _sort_by_shape(clips: list[Entry], chosen: Sequence[Chosen]) -> None:

@@ -4,7 +4,7 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wds_tools.errors import DataError, attempt
 from wds_tools.format.clips import AUDIO_EXTENSIONS, Clip
@@ -39,6 +39,8 @@ class Exported(Layout):
     def __post_init__(self) -> None:
         self.time_axis = time_texts(self.time_axis)
         self._rules = parse_time_rules(self.time_axis)
+        if not self.time_axis and self.evidence():  # each clip has its own, but later appends go by these
+            self.time_axis = time_texts(self._listed("time_axis"))
 
     def evidence(self) -> str | None:
         return MARKER if (self.root / MARKER).exists() else None
@@ -46,11 +48,24 @@ class Exported(Layout):
     def path_of(self, entry: Entry) -> str:
         return ""  # its table is known, and folders in its id mean nothing
 
-    def scan(self) -> Iterator[Entry | DataError | str]:
+    @property
+    def groupings(self) -> list[str]:
+        """What the exported dataset's splits went by."""
+        return self._listed("group_by")
+
+    def _listed(self, name: str) -> list[str]:
+        listed = self._note().get(name)
+        return list(map(str, listed)) if isinstance(listed, list) else []
+
+    def _note(self) -> dict[str, Any]:
         with open_file(self.root / MARKER) as file:
             note = parse_json(file.read())
         if not isinstance(note, dict) or not note.get("is_finished"):
             raise DataError(f"The export in {self.root} is not finished. Run shardify export again.")
+        return note
+
+    def scan(self) -> Iterator[Entry | DataError | str]:
+        note = self._note()
         sizes = open_store(self.path, self.storage_options).list()  # with ids that begin with a dot
         clips = self._in_tars(sizes) if note.get("to") == "webdataset" else _as_files(sizes)
         entries = list(map_files(lambda members: attempt(self._origin(members), self._entry, members), clips))

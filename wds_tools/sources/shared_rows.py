@@ -16,6 +16,7 @@ from wds_tools.dataset.references import abandoned_rows
 from wds_tools.dataset.table import Table
 from wds_tools.errors import DataError
 from wds_tools.format.files import SHARED
+from wds_tools.format.manifest import CUSTOM
 from wds_tools.names import free_name
 from wds_tools.sources.base import Entry
 
@@ -71,6 +72,8 @@ class SharedRows:
                     continue
                 if not own_id and stored and stored.get(contents[row]):
                     new_ids[row] = stored[contents[row]].pop(0)
+                elif not merges and self._datasets[number].layout != CUSTOM:
+                    new_ids[row] = free_name(old_id, taken)  # by which an append finds the row in the grown source
                 else:
                     new_ids[row] = free_name(own_id or str(len(taken)), taken)
                 taken.add(new_ids[row])

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from wds_tools.converting.differences import how_it_differs, leaked_entries
+from wds_tools.converting.former_clips import part_from_former
 from wds_tools.converting.matching import Matcher, StoredClip, StoredClips
 from wds_tools.converting.plan import default_workers
 from wds_tools.converting.run import io_errors, open_source
 from wds_tools.converting.scan import scan_source
 from wds_tools.dataset.opened import Dataset
 from wds_tools.storage import StorageOptions
+from wds_tools.units import counted
 from wds_tools.validating.report import Fault
 
 _KEEP = "Keep the source, and convert again."
@@ -30,7 +32,10 @@ def source_faults(
         scan = scan_source(source, skip_bad=True, progress=progress)
         workers = workers or default_workers(scan.entries)
         matcher = Matcher(dataset, StoredClips.of(dataset), workers=workers, progress=progress)
-        matches = matcher.match(source, scan.entries)
+        matches, former = part_from_former(source, dataset, matcher, matcher.match(source, scan.entries))
+    if former:
+        problem = f"edits dropped or changed {counted(len(former), 'clip')} before a repack"
+        yield Fault(None, None, problem, "The source has the tensors that they had then; no more was compared.", True)
     yield from (Fault(None, None, line, "It is not in the dataset.") for line in scan.skipped)
     yield from (
         Fault(None, None, note, "These exist only in the source.", True)
@@ -47,7 +52,8 @@ def source_faults(
         yield Fault(shard_of(match.stored.table, match.stored.row), match.stored.key, problem, _KEEP)
 
     left_over: dict[str, deque[StoredClip]] = defaultdict(deque)  # by the key of the first clip with their id
-    unmatched_keys = {clip.key for clip in matcher.unmatched()}
+    edited_keys = {clip.key for match in former for clip in match.namesakes}
+    unmatched_keys = {clip.key for clip in matcher.unmatched()} - edited_keys
     for match in matches:
         if match.stored:
             continue

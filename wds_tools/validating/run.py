@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from wds_tools.converting.former_clips import read_former_clips
 from wds_tools.dataset.index_files import decode_index
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.targets import open_target
-from wds_tools.errors import DataError
+from wds_tools.errors import DataError, attempt
 from wds_tools.format.manifest import ADOPTED
 from wds_tools.processes import default_workers
 from wds_tools.storage import Location, StorageOptions
@@ -54,8 +55,6 @@ def validate(
         raise ValueError("--encoding is that of a source's text files, so it needs --against.")
     require_integer("--workers", 1 if workers is None else workers, 1)
     further = ", and values" if values else ""
-    if against is not None:
-        further += ", and against the source"
     report = Report(redact(os.fspath(target)), "sizes and structure only" if quick else f"every byte{further}")
     settings: dict[str, Any] = {"values": values, "workers": workers or default_workers(), "progress": progress}
     try:
@@ -68,6 +67,7 @@ def validate(
                 report.faults += source_faults(
                     found, against, storage_options, encoding=encoding, workers=workers, progress=progress
                 )
+                report.checked += ", and against the source"
         else:
             report.checked = "end markers only" if quick else f"structure (these tars have no checksums){further}"
             check_tars(report, found, storage_options, quick=quick, **settings)
@@ -92,6 +92,8 @@ def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict
         except DataError as error:
             report.faults.append(Fault(None, None, str(error)))
     report.faults += [*size_faults(dataset), *extra_shards(dataset), *index_faults(dataset, tables)]
+    if isinstance(damage := attempt("", read_former_clips, dataset), DataError):
+        report.faults.append(Fault(None, None, str(damage)))
     edit_faults = list(edit_file_faults(dataset))
     report.faults += edit_faults
     if not edit_faults and len(tables) == len(dataset.manifest.tables):

@@ -38,7 +38,8 @@ def commit_receipts(
     base = transaction.base if planned.revision > 1 else None
     tables = {}
     members: set[str] = set()
-    moves: dict[str, str] = {}
+    written_before = [file.path for file in planned.former_clips if file.revision == planned.revision]
+    moves = {transaction.files.place(path): path for path in written_before}
     for name, info in planned.tables.items():
         filled = [receipt for receipt in receipts.get(name, ()) if len(receipt.rows)]
         columns = _final_columns(planned, receipts, name)

@@ -133,6 +133,8 @@ def test_the_command_takes_a_function_and_parts(tmp_path, monkeypatch):
         run("convert", "--dataset", name, "d", "--id", "name", "--shard-size", "9kB", "--part", f"{part}/2")
     run("commit", "d")
     assert ids("d") == [f"set/t{number}" for number in range(9)]
+    assert "and against the source" in run("validate", "d", "--dataset", name)
+    assert "against the source" not in run("validate", "d", "--against", name, status=1)
     assert "cannot be imported" in run("convert", "e", "--dataset", "my_data:missing", status=2)
     assert "my_module:make_dataset" in run("convert", "e", "--dataset", "my_data", status=2)
     assert "not an option of a Dataset" in run("convert", "e", "--dataset=my_data:make", "--val-clips", 1, status=2)
