@@ -86,6 +86,7 @@ def _table_facts(table: Table) -> Facts:
         "shards": len(table.info.shards),
         "size": table.info.size,
         "shard_sizes": [shard.size for shard in table.info.shards],
+        "shares_shards": len(table.start) < table.info.samples,  # with clips that are dropped or in another split
         "first_key": table.keys([0])[0],
         "steps": clips_by_steps if time else {},
         "time": {name: each.axis for name, each in time.items()},

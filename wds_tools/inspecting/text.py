@@ -25,8 +25,11 @@ def column_type_text(column_type: object) -> str:
 
 
 def table_heading(facts: Facts) -> str:
-    counts = [counted(facts[f"{noun}s"], noun) for noun in ("clip", "sample", "shard")]
-    return ", ".join([*counts, show_size(facts["size"])])
+    clips, samples, shards = (counted(facts[f"{noun}s"], noun) for noun in ("clip", "sample", "shard"))
+    size = show_size(facts["size"])
+    if facts.get("shares_shards"):
+        return f"{clips}, {samples}, among others in {shards} of {size}"
+    return f"{clips}, {samples}, {shards}, {size}"
 
 
 def tables_of(facts: Facts) -> dict[str, Facts]:

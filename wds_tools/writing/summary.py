@@ -48,6 +48,8 @@ def summarize(store: Store, manifest: Manifest, *, notes: Sequence[str] = (), sk
     rows = [(name, len(info.shards), info.samples, show_size(info.size)) for name, info in manifest.tables.items()]
     head = f"Dataset {store.url} ({manifest.layout}, revision {manifest.revision})"
     notes = [*notes, *_cast_notes(manifest)]
+    if Shrinking.recorded(manifest.options).shrink:
+        notes = [*notes, "Tensors are stored shrunk where that is exact, and are read in their original types."]
     if manifest.edits:
         notes = [*notes, "These are the tables as written. shardify inspect shows them with their edits."]
     return Summary(

@@ -50,6 +50,7 @@ def test_the_grown_source_adds_only_its_new_clips_after_any_number_of_repacks(tm
     wds_tools.repack(edited(tmp_path, edit), tmp_path / "b", workers=1, **options)
     wds_tools.repack(tmp_path / "b", tmp_path / "c", workers=1)
     run("copy", tmp_path / "c", tmp_path / "d")
+    assert "2 clips, 6 samples, among others in 1 shard" in run("inspect", tmp_path / "a")
     report = wds_tools.validate(tmp_path / "d", against=ITEMS[:6], workers=1)
     assert "before a repack" in str(report)
     assert "Passed over" in str(wds_tools.convert(ITEMS, tmp_path / "d", append=True))
