@@ -1,5 +1,6 @@
 """How a Loader gets a pass's items: by itself, or from a torch DataLoader whose workers are told where to start."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -127,6 +128,7 @@ class Feed:
             examples.append(item.examples)
             return reported(self._schedule, item)
 
+        is_exiting = sys.is_finalizing
         self.counts.make_own()
         self._pass_count += 1
         number = self._pass_count
@@ -146,5 +148,6 @@ class Feed:
                 compat.stop_workers(self.data_loader)
             raise
         except GeneratorExit:
-            self._passes.abandoned.set(number)  # or stopping the workers would wait for their reads
+            if not is_exiting():  # when the workers are gone already, and so are the modules that this needs
+                self._passes.abandoned.set(number)  # or stopping the workers would wait for their reads
             raise

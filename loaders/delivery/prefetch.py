@@ -1,6 +1,7 @@
 """Making batches ahead of the trainer, on threads, within a bound in bytes."""
 
 import itertools
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -203,6 +204,7 @@ def read_ahead(
     """The batches of `jobs`, in order. Closing or dropping the iterator ends its threads."""
     threads = ReadingThreads(limits.threads, counting)
     window = _Window(jobs, limits, threads)
+    is_exiting = sys.is_finalizing
     try:
         for width, next_width in itertools.pairwise(_widths(limits)):
             window.fill(width)
@@ -212,4 +214,5 @@ def read_ahead(
             window.fill(next_width - 1)  # the last place waits for the next call, when the user has let go of a batch
             yield oldest.take()  # no name holds the batch here, so its memory is free as soon as the user lets go
     finally:
-        threads.stop()
+        if not is_exiting():  # by then they are stopped, and the modules that stopping needs may be gone
+            threads.stop()

@@ -26,7 +26,12 @@ class Items(NamedTuple):
     def as_stored(self) -> "Items":
         if self.copies is None:
             return Items(np.sort(self.numbers))
-        return self.take(np.lexsort([self.copies, self.numbers]))
+        bits = int(self.copies.max(initial=0)).bit_length()
+        both = self.numbers.astype(np.int64) << bits | self.copies  # sorting one array is several times quicker
+        both.sort()
+        copies = (both & (1 << bits) - 1).astype(self.copies.dtype, copy=False)
+        both >>= bits
+        return Items(both.astype(self.numbers.dtype, copy=False), copies)
 
     @staticmethod
     def joined(parts: Sequence["Items"]) -> "Items":

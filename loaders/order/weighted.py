@@ -115,6 +115,14 @@ class Tape:
         own = (scramble(groups.astype(np.uint64), key) % np.uint64(_ONE)).astype(np.int64)
         return np.where(self._spares[groups] > 0, own, key % _ONE)
 
+    def _laid_out(self, runs: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each run: its stretches in this epoch's order, and their lengths, which are 0 beyond its end."""
+        stretches = self._run_edges[runs, None] + np.arange(_RUN)
+        if self._is_shuffled:
+            stretches = np.take_along_axis(stretches, scramble(stretches.astype(np.uint64), key).argsort(axis=1), 1)
+        is_in_run = stretches < self._run_edges[runs + 1, None]
+        return stretches, self._lengths.take(stretches, mode="clip") * is_in_run
+
     def at(self, places: np.ndarray, epoch: int) -> Items:
         """The example under each of these marks, and how many earlier marks it has."""
         key = key_of(self._seed, "weights", epoch)
@@ -123,17 +131,16 @@ class Tape:
         runs = self._run_points.searchsorted(points, "right") - 1
         within_run = points - self._run_points[runs]
 
-        stretches = self._run_edges[runs, None] + np.arange(_RUN)
-        if self._is_shuffled:
-            stretches = np.take_along_axis(stretches, scramble(stretches.astype(np.uint64), key).argsort(axis=1), 1)
-        is_in_run = stretches < self._run_edges[runs + 1, None]
-        lengths = self._lengths.take(stretches, mode="clip") * is_in_run
+        # Neighbouring places mostly lie in one run, which is then laid out only once.
+        is_new_run = np.diff(runs, prepend=-1) != 0
+        stretches, lengths = self._laid_out(runs[is_new_run], key)
         ends = lengths.cumsum(axis=1)
+        row = is_new_run.cumsum() - 1
 
-        hit = np.arange(len(places)), (ends > within_run[:, None]).argmax(axis=1)
+        hit = row, (ends[row] > within_run[:, None]).argmax(axis=1)
         marked = stretches[hit]
         copies = (within_run - ends[hit] + lengths[hit]) // _ONE
-        is_spare = within_run >= ends[:, -1] if self._has_spares else None
+        is_spare = within_run >= ends[row, -1] if self._has_spares else None
         if is_spare is not None:
             marked[is_spare] = self._stand_ins[groups[is_spare]]
             copies[is_spare] = 0

@@ -157,6 +157,18 @@ def test_no_reading_thread_is_left_when_python_shuts_down_in_mid_pass(rows):
     assert output.splitlines() == ["['wds-tools-read', 'wds-tools-watch']", "[]"]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_script_that_ends_in_mid_pass_prints_no_error(rows, workers):
+    script = (
+        "import os, sys, loaders\n"
+        f"loader = loaders.Loader(loaders.ShardDataset(sys.argv[1]), num_workers={workers})\n"
+        "next(batches := iter(loader))\n"
+        "os.batches = batches  # so that it is among the last things to go\n"
+    )
+    ended = subprocess.run([sys.executable, "-c", script, rows.dest], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 def test_workers_keep_out_of_dev_shm_on_a_python_without_memfd_create(rows, monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
     before = Path("/proc/self/maps").read_text().count("/dev/shm/")
