@@ -1,4 +1,5 @@
 import json
+import traceback
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
@@ -242,8 +243,12 @@ def test_torchdata_with_workers_refuses_batches_that_have_changed(rows):
     stopped, changed = stateful(batch_size=7), stateful(batch_size=7, bucket=True)
     next(iter(stopped))
     changed.load_state_dict(stopped.state_dict())
-    with pytest.raises(ValueError, match="only with the same batches"):
+    with pytest.raises(ValueError, match="only with the same batches") as refusal:
         list(changed)
+    # Left to the garbage collector, each worker of the iterator that failed would be awaited for seconds.
+    for frame, _ in traceback.walk_tb(refusal.tb):
+        if hasattr(frame.f_locals.get("self"), "_shutdown_workers"):
+            frame.f_locals["self"]._shutdown_workers()
 
 
 @pytest.mark.parametrize("steps", ["", "{", "[]", "eJw=", None, '{"cursor":{"batching":{"batch_size":0}}}', "[" * 9999])
