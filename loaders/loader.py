@@ -34,8 +34,8 @@ class Loader(Skippable, wds.WebLoader):
         for batch in loader:
             checkpoint["loader"] = loader.state_dict()
 
-    Each Loader has its own position. A new one starts in the epoch that the dataset was last used in, or in the next if
-    that one was finished.
+    Each Loader has its own position. A new one starts in the epoch that `set_epoch` or the dataset's last Loader left,
+    or in the next if that one was finished.
 
     Args:
         dataset: A ShardDataset or a Mix.

@@ -36,7 +36,7 @@ def map_nested(item: Any, wanted: type | tuple[type, ...], function: Callable[[A
 
 
 def flattened(plan: Mapping[str, Any]) -> dict[Hashable, Any]:
-    """The plan with a key for each Part. A Field that stands in several places is one Part, and so is read once."""
+    """The plan with a key for each Placeholder. A Field that stands in several places has one, and so is read once."""
     parts: dict[int, Placeholder] = {}
     flat: dict[Hashable, Any] = {}
 

@@ -17,8 +17,8 @@ class Shrunk:
 
     def __init__(self, field: Field, first_samples: np.ndarray) -> None:
         types, self._type_of = field.table.stored(field.tensor).types.distinct(first_samples)
-        self.is_any = any(isinstance(each, ShrunkType) for each in types)
-        self._types = types if self.is_any else []
+        is_any = any(isinstance(each, ShrunkType) for each in types)
+        self._types = types if is_any else []
         self.has_trimmed = any(each and each.stored.shape != each.shape for each in self._types)
 
     def one_stored_dtype(self) -> Dtype | None:

@@ -243,7 +243,7 @@ class Conversion:
             if isinstance(self._source, UserDataset):
                 # A few shards would leave workers idle. Then all of them read for one shard, which is written here.
                 workers = self._source.workers if len(tasks) >= _TASKS_A_WORKER * self._source.workers else 1
-            if files.store.one_process_only or files.store.gathers_writes:
+            if not files.store.takes_writes_from_workers:
                 workers = 1
             results = map_processes(writer, tasks, workers, fork=getattr(self._source, "fork_safe", True))
             finished = (task for task, _ in results)

@@ -48,16 +48,17 @@ def read_former_clips(dataset: Dataset) -> FormerClips:
     """Each `repack --append` may have added a file."""
     former: FormerClips = Counter()
     for file in dataset.manifest.former_clips:
-        former += _read_file(dataset, file)
+        data = load_former_file(dataset, file)
+        columns = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pydict()
+        former.update(map(FormerClip, *(columns[name] for name in FormerClip._fields)))
     return former
 
 
-def _read_file(dataset: Dataset, file: StoredFile) -> FormerClips:
+def load_former_file(dataset: Dataset, file: StoredFile) -> bytes:
     data = dataset.store.read(file.path, 1 << 36)
     if xxhash.xxh3_64_hexdigest(data) != file.checksum:
         raise DataError(f"{dataset.store.name(file.path)} is damaged. Copy it again.")
-    columns = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pydict()
-    return Counter(map(FormerClip, *(columns[name] for name in FormerClip._fields)))
+    return data
 
 
 def left_behind(source: StoredDatasets) -> FormerClips:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from wds_tools.converting.conversion import Conversion, ConversionSettings
@@ -169,9 +168,5 @@ def _check_apart(source: Source, store: Store) -> None:
     if not isinstance(source, Layout):
         return
     source_store = open_store(source.path, source.storage_options)
-    if _real_place(store).is_relative_to(_real_place(source_store)):
+    if store.lies_within(source_store):
         raise ValueError(f"{store.url} is inside the source, which is never written to. Choose another DEST.")
-
-
-def _real_place(store: Store) -> Path:
-    return Path(store.url if store.remote else os.path.realpath(store.url))

@@ -82,6 +82,10 @@ class Draft:
         """The split of each clip that is in one, written split after written split."""
         return pa.concat_arrays([split.now.take(split.rows) for split in self.splits])
 
+    def values_of(self, column: str) -> Any:
+        """A metadata column, in the order of `splits_of_clips`."""
+        return pa.concat_arrays([split.table.column(column, split.rows) for split in self.splits])
+
     def by_written_split(self, values: np.ndarray) -> list[tuple[WrittenSplit, np.ndarray]]:
         """Cut up `values`, which has one for each clip that is in a split, written split after written split."""
         ends = np.cumsum([len(split.rows) for split in self.splits])

@@ -83,7 +83,7 @@ def _updated(draft: Draft, table: UserTable, name: str, positions: Any) -> tuple
             f"{table.name}: {name} is {new_kind} there, but {old_kind} in the dataset. Mend or empty the cells that "
             "are not, or pass --replace to replace the whole column."
         )
-    old = pa.concat_arrays([split.table.column(name, split.rows) for split in draft.splits])
+    old = draft.values_of(name)
     both = pa.concat_arrays([as_type(new, new_kind, kind), as_type(old, old_kind, kind)])
     own_places = pa.array(len(new) + np.arange(len(old)))
     return both.take(pc.coalesce(positions.cast(pa.int64()), own_places)), kind

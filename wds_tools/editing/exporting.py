@@ -1,13 +1,11 @@
 """`export`: whole clips as plain files or plain tars, for programs that know nothing of this format."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -87,7 +85,7 @@ def export(
 
     tasks = [task for table in tables for task in _tasks(source, table, to)]
     write = partial(_write_files if to == "files" else _write_tar, source, store, resumes)
-    if store.one_process_only or store.gathers_writes:
+    if not store.takes_writes_from_workers:
         workers = 1
     with progress_bar("export", sum(map(len, tables)), progress, " clips") as bar:
         for task, _ in map_processes(write, tasks, workers or default_workers()):
@@ -109,16 +107,18 @@ def _is_unfit(clip: str) -> bool:
 
 
 def _check_ids(table: Table) -> None:
+    if family(table.name):  # its files are named by their rows
+        return
     ids = table.array("clip")
     is_long = pc.greater(pc.binary_length(ids), _LONGEST_PART_BYTES)
     is_suspect = pc.or_(pc.match_substring_regex(ids, _UNFIT_ID), is_long)
     unfit = next(filter(_is_unfit, (clip.as_py() for clip in ids.filter(is_suspect))), None)
-    if unfit is not None and not family(table.name):
+    if unfit is not None:
         raise DataError(
             f"The clip {unfit!r:.300} of {table.name} cannot be a file's name inside the destination. Drop it, or "
             "export with --to webdataset, whose keys are made safe."
         )
-    repeated = [] if family(table.name) else repeated_values(table.clip_column("clip"))
+    repeated = repeated_values(table.clip_column("clip"))
     if len(repeated):
         raise DataError(
             f"Several clips of {table.name} have the id {repeated[0].as_py()!r:.300}, and so would be one file. Export "
@@ -128,8 +128,7 @@ def _check_ids(table: Table) -> None:
 
 def _begin(source: Dataset, store: Store, note: dict[str, Any]) -> bool:
     """Whether it goes on from an earlier run."""
-    places = [Path(each.url if each.remote else os.path.realpath(each.url)) for each in (source.store, store)]
-    if places[0].is_relative_to(places[1]) or places[1].is_relative_to(places[0]):
+    if store.lies_within(source.store) or source.store.lies_within(store):
         raise ValueError(f"{store.url} overlaps the dataset, which is never written to. Choose another DEST.")
     earlier = store.read_if_there(MARKER)
     if earlier in [json.dumps(note | {"is_finished": each}).encode() for each in (False, True)]:

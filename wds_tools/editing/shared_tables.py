@@ -30,7 +30,7 @@ def bring_references(draft: Draft, other: Draft, partners: np.ndarray, replaces:
     homes: dict[str, str] = {}  # our names for their tables
     values = {}
     for column, table in theirs.items():
-        new = _column(other, column).take(places)
+        new = other.values_of(column).take(places)
         if not source.has_table(table):
             continue
         is_same_table = _is_start_of(draft, column, source.manifest.tables[table])
@@ -41,7 +41,7 @@ def bring_references(draft: Draft, other: Draft, partners: np.ndarray, replaces:
                 f"{source.store.url} has no {column} for {counted(int((partners < 0).sum()), 'clip')}. It must cover "
                 "every clip: write those too, or drop them first."
             )
-        if column in draft.columns and is_same_table and new.equals(_column(draft, column)):
+        if column in draft.columns and is_same_table and new.equals(draft.values_of(column)):
             continue
         _refuse_written(draft, column, source.store.url)
         values[column] = new
@@ -69,10 +69,6 @@ def _references(draft: Draft) -> dict[str, str]:
     return draft.splits[0].table.info.references
 
 
-def _column(draft: Draft, name: str) -> Any:
-    return pa.concat_arrays([split.table.column(name, split.rows) for split in draft.splits])
-
-
 def _checksums(shards: Sequence[StoredFile]) -> list[str]:
     return [shard.checksum for shard in shards]
 
@@ -88,7 +84,7 @@ def _is_start_of(draft: Draft, column: str, theirs: TableInfo) -> bool:
 
 def _filled(draft: Draft, column: str, new: Any, url: str, is_same_table: bool) -> Any:
     """Our values, with theirs for the clips that have none. Where both have one, they must agree."""
-    old = _column(draft, column)
+    old = draft.values_of(column)
     has_both = pc.and_(old.is_valid(), new.is_valid())
     if not is_same_table or not old.filter(has_both).equals(new.filter(has_both)):
         _refuse_written(draft, column, url)

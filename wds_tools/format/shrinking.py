@@ -8,7 +8,7 @@ import numpy as np
 
 from wds_tools.errors import DataError
 from wds_tools.format.clips import CheckedClip
-from wds_tools.format.tensors import DTYPES, DTYPES_BY_NAME, Dtype, RawTensor
+from wds_tools.format.tensors import DTYPES, DTYPES_BY_NAME, Dtype, RawTensor, float32_bits
 
 CastOption = Mapping[str, Any] | Sequence[str] | str | None
 OPTIONS = ("shrink", "cast")  # of the manifest, which has them only if they are used
@@ -126,7 +126,7 @@ def _cast(name: str, tensor: RawTensor, dtype: Dtype) -> tuple[RawTensor, float]
     values = tensor.bits.view(np.float32)
     with np.errstate(all="ignore"):
         bits = _rounded_to_bfloat16(tensor.bits) if dtype == _BFLOAT16 else values.astype(np.float16).view(np.uint16)
-        rounded = RawTensor(dtype, bits, tensor.type).restored().bits.view(np.float32)
+        rounded = float32_bits(dtype, bits).view(np.float32)
         error = float(np.fmax.reduce(np.abs(rounded - values), axis=None, initial=0))
     if error == np.inf:
         largest = np.abs(values[np.isfinite(values)]).max()

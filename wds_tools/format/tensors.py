@@ -164,7 +164,7 @@ def _bits_of_torch(tensor: Any, dtype: Dtype) -> np.ndarray:
         return tensor.detach().cpu().resolve_conj().resolve_neg().view(carrier).numpy().view(dtype.bits)
 
 
-def _as_float32(dtype: Dtype, bits: np.ndarray) -> np.ndarray:
+def float32_bits(dtype: Dtype, bits: np.ndarray) -> np.ndarray:
     """The bits of bfloat16 or float16 values, widened."""
     if dtype.label == "F16":
         return bits.view(np.float16).astype(np.float32).view(np.uint32)
@@ -230,7 +230,7 @@ class RawTensor:
         if self.original is None:
             return self
         dtype, shape = self.original
-        bits = self.bits if dtype == self.dtype else _as_float32(self.dtype, self.bits)
+        bits = self.bits if dtype == self.dtype else float32_bits(self.dtype, self.bits)
         if bits.shape != shape:
             bits = np.concatenate([bits, np.zeros((shape[0] - len(bits), *shape[1:]), bits.dtype)])
         return RawTensor(dtype, bits)

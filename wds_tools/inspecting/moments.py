@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wds_tools.format.tensors import DTYPES, RawTensor, TensorType
+from wds_tools.format.tensors import RawTensor, float32_bits
 
 _VALUES_AT_ONCE = 1 << 16  # as float64 they fit a core's own cache
 _LONGEST_PRODUCT = 8192
@@ -10,8 +10,7 @@ _LONGEST_PRODUCT = 8192
 
 def as_numbers(tensor: RawTensor) -> np.ndarray:
     if tensor.dtype.label in ("BF16", "F16"):
-        as_float32 = RawTensor(tensor.dtype, tensor.bits, TensorType(DTYPES["F32"], tensor.shape)).restored()
-        return as_float32.bits.view(np.float32)
+        return float32_bits(tensor.dtype, tensor.bits).view(np.float32)
     if tensor.dtype.label.startswith("F8"):
         from wds_tools.format.to_torch import to_torch
 

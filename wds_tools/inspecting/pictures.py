@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from wds_tools.format.tensors import RawTensor
+from wds_tools.format.tensors import RawTensor, float32_bits
 
 CHANNELS = 4
 MOMENTS = 12
@@ -49,7 +49,7 @@ def _floats(tensor: RawTensor) -> np.ndarray:
     bits = np.ascontiguousarray(tensor.bits)
     label = tensor.dtype.label
     if label == "BF16":
-        values = (bits.astype("<u4") << 16).view("<f4")
+        values = float32_bits(tensor.dtype, bits).view(np.float32)
     elif label.startswith("F8") or label == "F4":  # sign and magnitude rank the values, which is enough to look at
         values = np.where(bits & 0x80, -1.0, 1.0) * (bits & 0x7F)
     else:

@@ -3,6 +3,7 @@
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -54,9 +55,10 @@ class Exported(Layout):
         return self._listed("group_by")
 
     def _listed(self, name: str) -> list[str]:
-        listed = self._note().get(name)
+        listed = self._note.get(name)
         return list(map(str, listed)) if isinstance(listed, list) else []
 
+    @cached_property
     def _note(self) -> dict[str, Any]:
         with open_file(self.root / MARKER) as file:
             note = parse_json(file.read())
@@ -65,7 +67,7 @@ class Exported(Layout):
         return note
 
     def scan(self) -> Iterator[Entry | DataError | str]:
-        note = self._note()
+        note = self._note
         sizes = open_store(self.path, self.storage_options).list()  # with ids that begin with a dot
         clips = self._in_tars(sizes) if note.get("to") == "webdataset" else _as_files(sizes)
         entries = list(map_files(lambda members: attempt(self._origin(members), self._entry, members), clips))

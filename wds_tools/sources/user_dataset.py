@@ -14,7 +14,7 @@ from wds_tools.format.clips import CheckedClip, Clip
 from wds_tools.format.structure import Flattened, as_column
 from wds_tools.format.tensors import RawTensor
 from wds_tools.format.time_rules import TimeOption, parse_time_rules, resolve_time, time_texts
-from wds_tools.processes import PerProcess, map_processes, usable_cores
+from wds_tools.processes import PerProcess, default_workers, map_processes
 from wds_tools.sources.base import Entry
 from wds_tools.sources.user_code import call_users, keeping_random_states, own_file_positions, seed_everything
 from wds_tools.units import some
@@ -58,7 +58,7 @@ class UserDataset:
         self._scans_ids = scans_ids and id is not None
         self._time_axis = time_texts(time_axis)
         self._rules = parse_time_rules(self._time_axis)
-        self.workers = workers or (1 if is_dataset(given) else min(usable_cores(), 32))
+        self.workers = workers or (1 if is_dataset(given) else default_workers())
         self._home: int | None = os.getpid()
         self._opened: PerProcess[Any] | None = None
 

@@ -1,10 +1,12 @@
 """What every store can do."""
 
 import io
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import xxhash
@@ -70,6 +72,15 @@ class Store(ABC):
 
     def name(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url
+
+    @property
+    def takes_writes_from_workers(self) -> bool:
+        return not self.one_process_only and not self.gathers_writes
+
+    def lies_within(self, other: "Store") -> bool:
+        """Whether this folder is that one or inside it, through any links."""
+        own, theirs = (Path(each.url if each.remote else os.path.realpath(each.url)) for each in (self, other))
+        return own.is_relative_to(theirs)
 
     def identity(self, path: str) -> Hashable:
         """A value that is equal for every spelling of one file or folder. None if it is known not to exist."""

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from wds_tools.converting.former_clips import read_former_clips
+from wds_tools.converting.former_clips import load_former_file
 from wds_tools.dataset.index_files import decode_index
 from wds_tools.dataset.opened import Dataset
 from wds_tools.dataset.targets import open_target
@@ -92,8 +92,9 @@ def _check_dataset(report: Report, dataset: Dataset, quick: bool, settings: dict
         except DataError as error:
             report.faults.append(Fault(None, None, str(error)))
     report.faults += [*size_faults(dataset), *extra_shards(dataset), *index_faults(dataset, tables)]
-    if isinstance(damage := attempt("", read_former_clips, dataset), DataError):
-        report.faults.append(Fault(None, None, str(damage)))
+    for file in dataset.manifest.former_clips:
+        if isinstance(damage := attempt("", load_former_file, dataset, file), DataError):
+            report.faults.append(Fault(None, None, str(damage)))
     edit_faults = list(edit_file_faults(dataset))
     report.faults += edit_faults
     if not edit_faults and len(tables) == len(dataset.manifest.tables):
